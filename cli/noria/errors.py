@@ -1,0 +1,13 @@
+"""The errors that reach users as one message, without a traceback."""
+
+
+class NoriaError(Exception):
+    """Bad input or a failed operation. The message names the cause."""
+
+
+class UsageError(NoriaError):
+    """Options that are wrong or contradict each other."""
+
+
+class Cancelled(NoriaError):
+    """The cancel flag ended a load or a step."""

@@ -1,0 +1,28 @@
+#ifndef NORIA_ERROR_H
+#define NORIA_ERROR_H
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "noria.h"
+
+/* Fills in the message and returns NORIA_FAILED, so that a caller can `return fail(...)`. */
+__attribute__((format(printf, 2, 3))) static inline noria_status fail(noria_error *error, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error->message, sizeof error->message, format, arguments);
+    va_end(arguments);
+    return NORIA_FAILED;
+}
+
+#define TRY(call)                                \
+    do {                                         \
+        noria_status status_ = (call);           \
+        if (status_ != NORIA_OK) return status_; \
+    } while (0)
+
+static inline bool is_cancelled(const noria_control *control) {
+    return __atomic_load_n(&control->cancel, __ATOMIC_RELAXED) != 0;
+}
+
+#endif

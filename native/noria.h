@@ -1,0 +1,282 @@
+/* Noria's public interface. The Python binding is generated from this file, so it holds only
+ * declarations that cffi can parse. The library has no global state. */
+#ifndef NORIA_H
+#define NORIA_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* A call that can fail returns NULL or a status other than NORIA_OK, and names the cause here. */
+typedef struct {
+    char message[512];
+} noria_error;
+
+typedef enum { NORIA_OK, NORIA_FAILED, NORIA_CANCELLED } noria_status;
+
+enum {
+    NORIA_NONE = -1,           /* an absent weight, buffer or file */
+    NORIA_PAGE_POSITIONS = 64, /* positions in one page of state */
+    NORIA_NARROW_ROWS = 16,    /* steps up to this wide agree row for row on every back end */
+    NORIA_MAX_PARTS = 3,       /* matrices in one matmul */
+    NORIA_MAX_USED_EXPERTS = 32,
+    NORIA_MAX_HEAD_SIZE = 256
+};
+
+/* ---- GGUF headers ---- */
+
+typedef struct noria_gguf noria_gguf;
+
+typedef struct {
+    const char *data;
+    uint64_t size;
+} noria_bytes;
+
+typedef struct {
+    noria_bytes key;
+    uint32_t type; /* GGUF's value type; of the elements, for an array */
+    bool is_array;
+    uint64_t count;
+    noria_bytes value; /* as in the file; each string follows its 64-bit length */
+} noria_gguf_entry;
+
+typedef struct {
+    noria_bytes name;
+    uint32_t type, rank;
+    uint64_t shape[4]; /* fastest dimension first; 1 past the rank */
+    uint64_t offset;   /* from the start of the file */
+    uint64_t size;     /* 0 where the type is unknown */
+} noria_gguf_tensor;
+
+/* Parses one file's header and checks that every tensor lies inside the file.
+ * What the accessors return lives until the close. */
+noria_gguf *noria_gguf_open(const char *path, noria_error *error);
+void noria_gguf_close(noria_gguf *file);
+const noria_gguf_entry *noria_gguf_entries(const noria_gguf *file, uint64_t *count);
+const noria_gguf_tensor *noria_gguf_tensors(const noria_gguf *file, uint64_t *count);
+/* Copies an entry's strings to `out` (value.size bytes suffice), each followed by `separator`.
+ * Returns the bytes written. */
+uint64_t noria_gguf_join_strings(const noria_gguf_entry *entry, char separator, char *out);
+
+/* NULL for a type id that GGUF does not define. */
+const char *noria_type_name(uint32_t type);
+bool noria_type_supported(uint32_t type);
+
+/* ---- The program: one forward step, as coarse operations over buffers, weights and state ---- */
+
+/* `experts` matrices of `rows` by `columns`, back to back. A vector has one row and is F32. */
+typedef struct {
+    const char *name;
+    int32_t file; /* an index into the program's files, or NORIA_NONE for `values` */
+    uint64_t offset;
+    const float *values; /* copied at load */
+    uint32_t type;
+    int32_t columns, rows, experts;
+} noria_weight;
+
+/* `width` 32-bit values for each row of the step, or for each row that wants logits. */
+typedef struct {
+    int32_t width;
+    bool outputs_only;
+} noria_buffer;
+
+typedef enum { NORIA_STATE_PAGED_KV } noria_state_kind;
+
+typedef struct {
+    noria_state_kind kind;
+    uint32_t type; /* of the stored values: F16 */
+    int32_t heads, head_size;
+} noria_state;
+
+/* RMS normalisation; skipped where `weight` is NORIA_NONE. */
+typedef struct {
+    int32_t weight;
+    float epsilon;
+} noria_norm;
+
+typedef enum { NORIA_NO_GATE, NORIA_SILU, NORIA_GELU /* the tanh form */ } noria_gate;
+typedef enum { NORIA_ROPE_PAIRS /* 2i with 2i+1 */, NORIA_ROPE_HALVES /* i with i+n */ } noria_rope_style;
+
+/* output = scale * table[token] */
+typedef struct {
+    int32_t table;
+    float scale;
+} noria_embed;
+
+/* With x = norm(input) and y[i] = weights[i] x + biases[i], the result is the y[i] side by side,
+ * or gate(y[0]) * y[1]. output = scale * result, added to what is there if `accumulate`. */
+typedef struct {
+    noria_norm norm;
+    int32_t n_parts, weights[NORIA_MAX_PARTS], biases[NORIA_MAX_PARTS];
+    noria_gate gate;
+    float scale;
+    bool accumulate;
+} noria_matmul;
+
+/* The input holds queries, keys and values side by side, and is left undefined. Each query and key
+ * head is normalised, then its first 2n values are rotated by position * frequencies[0..n) and
+ * multiplied by `rope_magnitude`. Keys and values join the state; output = causal attention. */
+typedef struct {
+    int32_t state, heads;
+    noria_norm query_norm, key_norm;
+    int32_t rope_frequencies;
+    noria_rope_style rope_style;
+    float rope_magnitude, scale;
+} noria_attention;
+
+/* Picks the `used` largest of softmax(router norm(input)); ties go to the lower index. The output
+ * holds their int32 indexes in ascending order, then their shares, which sum to 1 if `normalize`. */
+typedef struct {
+    noria_norm norm;
+    int32_t router, used;
+    bool normalize;
+} noria_route;
+
+/* With x = norm(input), for each routed expert in ascending order:
+ * output += scale * share * down (activation(gate x) * up x). Input and output may be one buffer. */
+typedef struct {
+    noria_norm norm;
+    int32_t routing;   /* the buffer that a route wrote */
+    int32_t lookahead; /* a guess at the next experts operation's routing, or NORIA_NONE */
+    int32_t gate, up, down;
+    noria_gate activation;
+    float scale;
+} noria_experts;
+
+typedef enum {
+    NORIA_OP_EMBED,
+    NORIA_OP_MATMUL,
+    NORIA_OP_ATTENTION,
+    NORIA_OP_ROUTE,
+    NORIA_OP_EXPERTS,
+    NORIA_OP_SELECT /* output = the input's rows that want logits */
+} noria_op_kind;
+
+typedef enum { NORIA_ON_CPU, NORIA_ON_GPU } noria_place;
+
+typedef struct {
+    noria_op_kind kind;
+    noria_place place;
+    int32_t input, output; /* buffers */
+    union {
+        noria_embed embed;
+        noria_matmul matmul;
+        noria_attention attention;
+        noria_route route;
+        noria_experts experts;
+    };
+} noria_op;
+
+/* The last operation's output is the logits. */
+typedef struct {
+    int32_t n_files, n_weights, n_buffers, n_states, n_ops;
+    const char **files;
+    const noria_weight *weights;
+    const noria_buffer *buffers;
+    const noria_state *states;
+    const noria_op *ops;
+} noria_program;
+
+/* ---- Running a program ---- */
+
+typedef struct noria_model noria_model;
+
+typedef enum { NORIA_LOAD_MAPPED, NORIA_LOAD_READ, NORIA_LOAD_DIRECT } noria_load_mode;
+typedef enum { NORIA_REPACK_AUTO, NORIA_REPACK_ON, NORIA_REPACK_OFF } noria_repack;
+
+/* Shared with the caller, who may use it from another thread while a call runs. */
+typedef struct {
+    int32_t cancel;            /* non-zero ends a load or a step with NORIA_CANCELLED */
+    uint64_t done, total;      /* progress: bytes during a load, units of work during a step */
+} noria_control;
+
+typedef struct {
+    noria_control *control; /* outlives the model */
+    int32_t threads;
+    const char *cpu_tier; /* NULL for the best one */
+    int32_t max_rows, max_outputs, max_sequences, max_pages; /* of one step; pages of the whole pool */
+    noria_load_mode load_mode;
+    noria_repack repack;
+    bool lock_memory, profile;
+    const char *gpu_plugin; /* a path; needed where an operation is NORIA_ON_GPU */
+    int32_t gpu_index;
+    uint64_t expert_cache_bytes;     /* of host memory; 0 keeps the experts resident */
+    uint64_t gpu_expert_cache_bytes; /* of device memory; 0 keeps a GPU's experts resident */
+} noria_settings;
+
+typedef struct {
+    int32_t sequence; /* an index into the batch's page tables */
+    int32_t position, token;
+    int32_t wants_logits;
+} noria_row;
+
+/* A sequence's rows are adjacent and at consecutive positions, and its earlier positions are in
+ * its pages already. Position p of sequence s lives in page
+ * page_tables[s * table_stride + p / NORIA_PAGE_POSITIONS]. */
+typedef struct {
+    int32_t n_rows, n_sequences, table_stride;
+    const noria_row *rows;
+    const int32_t *page_tables;
+} noria_batch;
+
+typedef struct {
+    uint64_t weight_bytes; /* read by the steps so far, from memory of any kind */
+    uint64_t expert_hits, expert_misses, bytes_read, prefetched, prefetches_used;
+    double stalled_seconds;
+} noria_stats;
+
+typedef struct {
+    char name[128];
+    uint64_t free_bytes, total_bytes;
+} noria_gpu;
+
+/* The tiers that this processor can run, best first; NULL past the last. */
+const char *noria_cpu_tier(int32_t index);
+noria_status noria_gpu_describe(const char *plugin, int32_t index, noria_gpu *out, noria_error *error);
+
+/* Validates and copies the program, and makes its weights ready. */
+noria_model *noria_model_open(const noria_program *program, const noria_settings *settings, noria_error *error);
+void noria_model_close(noria_model *model);
+/* Runs one step. `*logits` holds a row for each batch row that wants one, until the next step.
+ * After a failure or a cancel, only the positions in this batch are undefined. */
+noria_status noria_model_step(noria_model *model, const noria_batch *batch, const float **logits, noria_error *error);
+
+/* A page holds NORIA_PAGE_POSITIONS positions of every state, in its back end's own order.
+ * Its memory is committed when a step or a write first names it. */
+uint64_t noria_model_page_bytes(const noria_model *model);
+noria_status noria_model_read_page(noria_model *model, int32_t page, void *out, noria_error *error);
+noria_status noria_model_write_page(noria_model *model, int32_t page, const void *data, noria_error *error);
+
+noria_stats noria_model_stats(const noria_model *model);
+/* Seconds spent in each operation so far, if the settings asked for a profile. */
+const double *noria_model_profile(const noria_model *model);
+/* Takes the oldest notice not yet taken (a refused lock, say); NULL if there is none. */
+const char *noria_model_notice(noria_model *model);
+
+/* ---- Sampling: pure functions of their arguments ---- */
+
+typedef struct {
+    int32_t token;
+    float value;
+} noria_score;
+
+typedef struct {
+    float temperature, top_p, min_p;
+    int32_t top_k;
+    float repeat_penalty, frequency_penalty, presence_penalty;
+    int32_t repeat_last_n, no_repeat_ngram;
+    uint64_t seed;
+    int32_t n_biases;
+    const noria_score *biases;
+} noria_sampling;
+
+/* Picks the token that follows `history`. The draw depends on the seed and n_history alone.
+ * `scratch` has room for n_logits scores. Fails on a NaN or where every token is ruled out. */
+noria_status noria_sample(const float *logits, int32_t n_logits, const noria_sampling *sampling,
+                          const int32_t *history, int32_t n_history, noria_score *scratch, int32_t *token,
+                          noria_error *error);
+/* Returns log(sum(exp(logits))), and the distribution's entropy in nats unless `entropy` is NULL. */
+double noria_log_partition(const float *logits, int32_t n_logits, double *entropy);
+/* The k largest logits, largest first; ties go to the lower token. */
+void noria_top_logits(const float *logits, int32_t n_logits, int32_t k, noria_score *out);
+
+#endif

@@ -1,0 +1,40 @@
+#include "os.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+static size_t whole_pages(size_t size) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return (size + page - (size > 0)) / page * page;
+}
+
+void *os_reserve(size_t size) {
+    size = whole_pages(size);
+    size_t slack = size >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 0;
+    char *start = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) return NULL;
+    if (!slack) return start;
+    size_t lead = -(uintptr_t)start % HUGE_PAGE_BYTES;
+    if (lead) munmap(start, lead);
+    munmap(start + lead + size, slack - lead);
+    madvise(start + lead, size, MADV_HUGEPAGE);
+    return start + lead;
+}
+
+void os_release(void *memory, size_t size) {
+    if (memory) munmap(memory, whole_pages(size));
+}
+
+void os_wait(uint32_t *word, uint32_t expected) { syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL, NULL, 0); }
+
+void os_wake_all(uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0); }
+
+double os_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
