@@ -1,0 +1,288 @@
+"""One forward step as a list of coarse operations. native/noria.h says what each one computes."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from noria.engine.binding import ffi, lib, text
+
+F32, F16 = 0, 1
+PAGE_POSITIONS: int = lib.NORIA_PAGE_POSITIONS
+
+T = TypeVar("T")
+
+
+class Place(IntEnum):
+    CPU = lib.NORIA_ON_CPU
+    GPU = lib.NORIA_ON_GPU
+
+
+class Gate(IntEnum):
+    NONE = lib.NORIA_NO_GATE
+    SILU = lib.NORIA_SILU
+    GELU = lib.NORIA_GELU
+
+
+class RopeStyle(IntEnum):
+    PAIRS = lib.NORIA_ROPE_PAIRS
+    HALVES = lib.NORIA_ROPE_HALVES
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """`experts` matrices of `rows` by `columns`: `size` bytes of a file, or F32 `values`."""
+
+    name: str
+    type: int
+    columns: int
+    rows: int
+    experts: int
+    size: int
+    file: int = lib.NORIA_NONE
+    offset: int = 0
+    values: bytes | None = None
+
+    @staticmethod
+    def vector(name: str, values: Iterable[float]) -> "Weight":
+        packed = array("f", values)
+        return Weight(name, F32, len(packed), 1, 1, 4 * len(packed), values=packed.tobytes())
+
+    def __str__(self) -> str:
+        shape = "x".join(str(n) for n in (self.experts, self.rows) if n > 1)
+        return f"{self.name}<{text(lib.noria_type_name(self.type))} {shape}{'x' if shape else ''}{self.columns}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`width` 32-bit values for each row of a step, or for each row that wants logits."""
+
+    name: str
+    width: int
+    outputs_only: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}@outputs" if self.outputs_only else self.name
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """One layer's paged keys and values."""
+
+    name: str
+    heads: int
+    head_size: int
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_POSITIONS * 2 * self.heads * self.head_size * 2
+
+    def __str__(self) -> str:
+        return f"{self.name}<{self.heads}x{self.head_size}>"
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Weight
+    epsilon: float
+
+    def __str__(self) -> str:
+        return f"rms({self.weight}, {self.epsilon:g})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op:
+    """Each subclass's own fields carry the names of its struct in noria.h."""
+
+    kind: ClassVar[str]
+    input: Buffer | None
+    output: Buffer
+    layer: int = 0  # the embedding belongs to the first layer, the head to the last
+    place: Place = Place.CPU
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in Op.__dataclass_fields__}
+
+    def uses(self, kind: type[T]) -> Iterator[T]:
+        """The weights, buffers or states that this operation names."""
+        for value in vars(self).values():
+            for item in value if isinstance(value, tuple) else [value.weight if isinstance(value, Norm) else value]:
+                if isinstance(item, kind):
+                    yield item
+
+    def __str__(self) -> str:
+        defaults = {name: field.default for name, field in self.__dataclass_fields__.items()}
+        shown = [f"{name}={_show(value)}" for name, value in self.arguments().items() if value != defaults[name]]
+        return f"{self.output} = {self.kind}({', '.join([str(self.input or 'tokens'), *shown])})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embed(Op):
+    kind = "embed"
+    input: None = None
+    table: Weight
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul(Op):
+    kind = "matmul"
+    norm: Norm | None = None
+    weights: tuple[Weight, ...]
+    biases: tuple[Weight | None, ...] = ()
+    gate: Gate = Gate.NONE
+    scale: float = 1.0
+    accumulate: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Op):
+    kind = "attention"
+    state: State
+    heads: int
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    rope_frequencies: Weight
+    rope_style: RopeStyle
+    rope_magnitude: float = 1.0
+    scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route(Op):
+    kind = "route"
+    norm: Norm | None = None
+    router: Weight
+    used: int
+    normalize: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(Op):
+    kind = "experts"
+    norm: Norm | None = None
+    routing: Buffer
+    lookahead: Buffer | None = None
+    gate: Weight
+    up: Weight
+    down: Weight
+    activation: Gate
+    scale: float = 1.0
+
+    @property
+    def used(self) -> int:
+        return self.routing.width // 2
+
+    @property
+    def expert_bytes(self) -> int:
+        """The size of one expert's three matrices."""
+        return (self.gate.size + self.up.size + self.down.size) // self.gate.experts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Select(Op):
+    kind = "select"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_show, value))}]"
+    if isinstance(value, IntEnum):
+        return value.name.lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+@dataclass(frozen=True)
+class Program:
+    """The last operation's output is the logits."""
+
+    files: Sequence[Path]
+    ops: Sequence[Op]
+    context_length: int = 0  # the positions that the model was trained for
+
+    def _all(self, kind: type[T]) -> list[T]:
+        return list(dict.fromkeys(item for op in self.ops for item in op.uses(kind)))
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return self._all(Weight)
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return self._all(Buffer)
+
+    @cached_property
+    def states(self) -> list[State]:
+        return self._all(State)
+
+    @property
+    def experts_ops(self) -> list[Experts]:
+        return [op for op in self.ops if isinstance(op, Experts)]
+
+    @property
+    def n_logits(self) -> int:
+        return self.ops[-1].output.width
+
+    @property
+    def n_layers(self) -> int:
+        return self.ops[-1].layer + 1
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(state.page_bytes for state in self.states)
+
+    def placed(self, place_of: Callable[[Op], Place]) -> "Program":
+        return replace(self, ops=[replace(op, place=place_of(op)) for op in self.ops])
+
+    def __str__(self) -> str:
+        lines = [f"buffer {buffer}[{buffer.width}]" for buffer in self.buffers]
+        lines += [f"{index:4} {op.place.name.lower()} {op}" for index, op in enumerate(self.ops)]
+        return "\n".join(lines)
+
+
+class NativeProgram:
+    """A program as a `noria_program`. `pointer` is valid while this object lives."""
+
+    def __init__(self, program: Program) -> None:
+        self._owned: list[Any] = []
+        tables = (program.weights, program.buffers, program.states)
+        self._indexes: dict[object, int] = {item: index for table in tables for index, item in enumerate(table)}
+        arrays: dict[str, tuple[str, list[Any]]] = {
+            "files": ("char *", [self._array("char", bytes(path)) for path in program.files]),
+            "weights": ("noria_weight", [self._weight(weight) for weight in program.weights]),
+            "buffers": ("noria_buffer", [(buffer.width, buffer.outputs_only) for buffer in program.buffers]),
+            "states": ("noria_state", [(lib.NORIA_STATE_PAGED_KV, F16, s.heads, s.head_size) for s in program.states]),
+            "ops": ("noria_op", [self._op(op) for op in program.ops]),
+        }
+        self.pointer = ffi.new("noria_program *")
+        for name, (element, items) in arrays.items():
+            setattr(self.pointer, name, self._array(element, items))
+            setattr(self.pointer, f"n_{name}", len(items))
+
+    def _array(self, element: str, items: Any) -> Any:
+        self._owned.append(ffi.new(f"{element}[]", items))
+        return self._owned[-1]
+
+    def _weight(self, weight: Weight) -> dict[str, Any]:
+        fields = {name: getattr(weight, name) for name in ("file", "offset", "type", "columns", "rows", "experts")}
+        values = ffi.NULL if weight.values is None else ffi.cast("float *", self._array("char", weight.values))
+        return fields | {"name": self._array("char", weight.name.encode()), "values": values}
+
+    def _argument(self, name: str, value: Any) -> Any:
+        if name.endswith("norm"):
+            return (self._indexes[value.weight], value.epsilon) if value else (lib.NORIA_NONE, 0.0)
+        if isinstance(value, tuple):
+            return [self._argument(name, item) for item in (*value, *[None] * (lib.NORIA_MAX_PARTS - len(value)))]
+        if value is None:
+            return lib.NORIA_NONE
+        return value if isinstance(value, int | float) else self._indexes[value]
+
+    def _op(self, op: Op) -> dict[str, Any]:
+        fields = {name: self._argument(name, getattr(op, name)) for name in ("place", "input", "output")}
+        fields["kind"] = getattr(lib, f"NORIA_OP_{op.kind.upper()}")
+        if arguments := {name: self._argument(name, value) for name, value in op.arguments().items()}:
+            fields[op.kind] = arguments | ({"n_parts": len(op.weights)} if isinstance(op, Matmul) else {})
+        return fields

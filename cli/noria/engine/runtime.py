@@ -1,0 +1,207 @@
+"""A loaded program: runs steps and holds the pages of state."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from noria.engine.binding import call, ffi, lib, text
+from noria.engine.program import PAGE_POSITIONS, NativeProgram, Op, Program
+from noria.errors import NoriaError
+
+NARROW_ROWS: int = lib.NORIA_NARROW_ROWS
+
+
+class LoadMode(IntEnum):
+    MAPPED = lib.NORIA_LOAD_MAPPED
+    READ = lib.NORIA_LOAD_READ
+    DIRECT = lib.NORIA_LOAD_DIRECT
+
+
+class Repack(IntEnum):
+    AUTO = lib.NORIA_REPACK_AUTO
+    ON = lib.NORIA_REPACK_ON
+    OFF = lib.NORIA_REPACK_OFF
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The fields of `noria_settings`."""
+
+    threads: int = 1
+    cpu_tier: str | None = None  # NORIA_ISA, or else the best one
+    max_rows: int = 512
+    max_outputs: int = 1
+    max_sequences: int = 1
+    max_pages: int = 64
+    load_mode: LoadMode = LoadMode.MAPPED
+    repack: Repack = Repack.AUTO
+    lock_memory: bool = False
+    profile: bool = False
+    gpu_plugin: Path | None = None
+    gpu_index: int = 0
+    expert_cache_bytes: int = 0
+    gpu_expert_cache_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The fields of `noria_stats`: totals since the load."""
+
+    weight_bytes: int
+    expert_hits: int
+    expert_misses: int
+    bytes_read: int
+    prefetched: int
+    prefetches_used: int
+    stalled_seconds: float
+
+
+class Span(NamedTuple):
+    """One sequence's share of a step."""
+
+    tokens: Sequence[int]
+    position: int  # of the first token
+    pages: Sequence[int]  # the sequence's page table, at least as far as the last token
+    outputs: int = 1  # how many of the last tokens want logits
+
+
+class Logits:
+    """A step's logits, in the order of its rows. The next step overwrites them."""
+
+    def __init__(self, pointer: Any, rows: int, width: int) -> None:
+        self.pointer, self.rows, self.width = pointer, rows, width
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, row: int) -> Any:
+        """One row, as a `const float *` to `width` values."""
+        return self.pointer + range(self.rows)[row] * self.width
+
+    def buffer(self) -> memoryview:
+        """Every row's float32 bytes, without a copy."""
+        return memoryview(ffi.buffer(self.pointer, 4 * self.rows * self.width) if self.rows else b"")
+
+
+class Control:
+    """Cancels and watches a load or a step from another thread."""
+
+    def __init__(self) -> None:
+        self.pointer = ffi.new("noria_control *")
+
+    def cancel(self) -> None:
+        """Make the running call, and every call until `resume`, raise Cancelled."""
+        self.pointer.cancel = 1
+
+    def resume(self) -> None:
+        self.pointer.cancel = 0
+
+    @property
+    def cancelled(self) -> bool:
+        return bool(self.pointer.cancel)
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """Done and total: bytes during a load, units of work during a step."""
+        return self.pointer.done, self.pointer.total
+
+
+def cpu_tiers() -> list[str]:
+    """The tiers that this processor can run, best first."""
+    return [text(name) for name in takewhile(bool, map(lib.noria_cpu_tier, count()))]
+
+
+def default_cpu_tier() -> str:
+    return os.environ.get("NORIA_ISA") or cpu_tiers()[0]
+
+
+class Runtime:
+    """Loads a program's weights and runs it. Calls release the GIL; make one at a time."""
+
+    def __init__(self, program: Program, settings: Settings, control: Control | None = None) -> None:
+        self.program, self.settings, self.control = program, settings, control or Control()
+        self.cpu_tier = settings.cpu_tier or default_cpu_tier()
+        self._strings = {
+            "cpu_tier": ffi.new("char[]", os.fsencode(self.cpu_tier)),
+            "gpu_plugin": ffi.new("char[]", bytes(settings.gpu_plugin)) if settings.gpu_plugin else ffi.NULL,
+        }
+        native_settings = ffi.new(
+            "noria_settings *", vars(settings) | self._strings | {"control": self.control.pointer}
+        )
+        native_program = NativeProgram(program)
+        opened = call(lib.noria_model_open, native_program.pointer, native_settings)
+        self._handle = ffi.gc(opened, lambda model, _outlives=self.control: lib.noria_model_close(model))
+        self._n_logits = program.n_logits
+        self._logits = ffi.new("const float **")
+
+    @property
+    def _model(self) -> Any:
+        if self._handle is None:
+            raise NoriaError("the model is closed")
+        return self._handle
+
+    def close(self) -> None:
+        if self._handle is not None:
+            ffi.release(self._handle)
+            self._handle = None
+
+    def __enter__(self) -> "Runtime":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def step(self, spans: Sequence[Span]) -> Logits:
+        """Run one ragged batch."""
+        stride = max(len(span.pages) for span in spans)
+        rows: list[tuple[int, int, int, bool]] = []
+        tables: list[int] = []
+        n_outputs = 0
+        for sequence, (tokens, position, pages, outputs) in enumerate(spans):
+            end = position + len(tokens)
+            if end > len(pages) * PAGE_POSITIONS:
+                raise NoriaError(f"{len(pages)} pages cannot hold {end} positions")
+            if not 0 <= outputs <= len(tokens):
+                raise NoriaError(f"{len(tokens)} tokens cannot give {outputs} rows of logits")
+            rows += [(sequence, at, token, at >= end - outputs) for at, token in enumerate(tokens, position)]
+            tables += pages
+            tables += [0] * (stride - len(pages))
+            n_outputs += outputs
+        native_rows, native_tables = ffi.new("noria_row[]", rows), ffi.new("int32_t[]", tables)
+        batch = ffi.new("noria_batch *", (len(rows), len(spans), stride, native_rows, native_tables))
+        call(lib.noria_model_step, self._model, batch, self._logits)
+        return Logits(self._logits[0], n_outputs, self._n_logits)
+
+    @property
+    def page_bytes(self) -> int:
+        return int(lib.noria_model_page_bytes(self._model))
+
+    def read_page(self, page: int) -> bytearray:
+        data = bytearray(self.page_bytes)
+        call(lib.noria_model_read_page, self._model, page, ffi.from_buffer(data))
+        return data
+
+    def write_page(self, page: int, data: bytes | bytearray | memoryview) -> None:
+        source = ffi.from_buffer(data)
+        if len(source) != self.page_bytes:
+            raise NoriaError(f"a page has {self.page_bytes} bytes, not {len(source)}")
+        call(lib.noria_model_write_page, self._model, page, source)
+
+    def stats(self) -> Stats:
+        native = lib.noria_model_stats(self._model)
+        return Stats(*(getattr(native, field.name) for field in fields(Stats)))
+
+    def profile(self) -> list[tuple[Op, float]]:
+        """Each operation with the seconds spent in it so far; empty unless the settings asked for a profile."""
+        if not self.settings.profile:
+            return []
+        seconds = lib.noria_model_profile(self._model)
+        return [(op, seconds[index]) for index, op in enumerate(self.program.ops)]
+
+    def notices(self) -> list[str]:
+        """The notices not yet taken, oldest first."""
+        return [text(notice) for notice in takewhile(bool, (lib.noria_model_notice(self._model) for _ in count()))]

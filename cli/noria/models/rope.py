@@ -1,0 +1,54 @@
+"""Rotary position frequencies, with every kind of scaling folded in."""
+
+import math
+from typing import NamedTuple
+
+from noria.engine.program import RopeStyle, Weight
+from noria.models.source import Source
+
+FACTORS = "rope_freqs.weight"
+
+
+class Rope(NamedTuple):
+    style: RopeStyle
+    frequencies: Weight
+    magnitude: float
+
+
+def read_rope(source: Source, style: RopeStyle, head_size: int, context_length: int) -> Rope:
+    size = source.count("rope.dimension_count", head_size, most=head_size)
+    if size % 2:
+        source.fail(f"rope cannot rotate an odd number of values ({size})")
+    base = source.number("rope.freq_base", 10_000.0)
+    if base <= 1:
+        source.refuse("rope.freq_base", "above 1")
+    frequencies = [base ** (-i / size) for i in range(0, size, 2)]
+    if source.has(FACTORS):
+        factors = source.positive_values(FACTORS, size // 2)
+        frequencies = [frequency / factor for frequency, factor in zip(frequencies, factors, strict=True)]
+
+    scaling = source.setting("rope.scaling.type", "linear")
+    stretch = source.number("rope.scaling.factor", source.number("rope.scale_linear", 1.0))
+    magnitude = source.number("rope.scaling.attn_factor", 1.0)
+    trained_length = source.count("rope.scaling.original_context_length", context_length)
+    source.setting("rope.scaling.finetuned", False)  # describes the training; changes nothing
+    if scaling == "linear":
+        frequencies = [frequency / stretch for frequency in frequencies]
+    elif scaling == "yarn":
+        shares = _yarn_shares(source, size, base, trained_length)
+        frequencies = [f * (1 - share + share / stretch) for f, share in zip(frequencies, shares, strict=True)]
+        magnitude *= 1 + 0.1 * math.log(max(stretch, 1))
+    elif scaling != "none":
+        source.refuse("rope.scaling.type", "none, linear or yarn")
+    return Rope(style, Weight.vector("rope_frequencies", frequencies), magnitude)
+
+
+def _yarn_shares(source: Source, size: int, base: float, trained_length: int) -> list[float]:
+    """How far each pair is interpolated: not at all if it turned often in training, fully if hardly."""
+
+    def pair_that_turns(times: float) -> float:
+        return size / 2 * math.log(trained_length / (2 * math.pi * times), base)
+
+    first = max(math.floor(pair_that_turns(source.number("rope.scaling.yarn_beta_fast", 32.0))), 0)
+    last = min(math.ceil(pair_that_turns(source.number("rope.scaling.yarn_beta_slow", 1.0))), size - 1)
+    return [min(max((pair - first) / max(last - first, 0.001), 0), 1) for pair in range(size // 2)]

@@ -1,0 +1,110 @@
+"""A model file as a family reads it: checked settings and tensors, with a record of what was used."""
+
+import math
+import re
+from array import array
+from typing import Any, NoReturn
+
+from noria.engine.binding import lib, text
+from noria.engine.program import F32, Weight
+from noria.errors import NoriaError
+from noria.files.gguf_reader import ModelFile
+
+MAX_DIMENSION = 2**31 - 1
+
+
+class Source:
+    """Keys are given without the architecture's prefix; shapes are given fastest dimension first."""
+
+    def __init__(self, file: ModelFile, architecture: str) -> None:
+        self.file, self.architecture = file, architecture
+        self._keys_read: set[str] = set()
+        self._weights: dict[str, Weight] = {}
+
+    def fail(self, problem: str) -> NoReturn:
+        raise NoriaError(f"{self.file.paths[0]}: {problem}")
+
+    def refuse(self, key: str, expected: str) -> NoReturn:
+        self.fail(f"{self.architecture}.{key} is {self.setting(key)!r:.60}, but must be {expected}")
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        name = f"{self.architecture}.{key}"
+        self._keys_read.add(name)
+        value = self.file.metadata.get(name, default)
+        if value is None:
+            self.fail(f"the metadata has no {name}")
+        return value
+
+    def count(self, key: str, default: int | None = None, most: int = MAX_DIMENSION) -> int:
+        value = self.setting(key, default)
+        if type(value) is not int or not 1 <= value <= most:
+            self.fail(f"{self.architecture}.{key} is {value!r:.60}, but must be a whole number from 1 to {most}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """A positive number. Converters write 0 for an optional one that is not set."""
+        value = self.setting(key, default)
+        if value == 0 and default is not None:
+            return default
+        if type(value) not in (int, float) or not 1e-30 < value < 1e30:
+            self.refuse(key, "a positive number")
+        return float(value)
+
+    def has(self, name: str) -> bool:
+        return name in self.file.tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if not self.has(name):
+            self.fail(f"the tensor {name} is missing")
+        return _padded(self.file.tensors[name].shape)
+
+    def matrix(self, name: str, columns: int, rows: int, experts: int = 1) -> Weight:
+        found, expected = self.shape(name), (columns, rows, experts, 1)
+        tensor = self.file.tensors[name]
+        if not lib.noria_type_supported(tensor.type):
+            self.fail(f"the tensor {name} has the type {_type_name(tensor.type)}, which is not supported")
+        if found != expected:
+            self.fail(f"the tensor {name} has the shape {_show(found)}, but the metadata implies {_show(expected)}")
+        if not all(1 <= size <= MAX_DIMENSION for size in found):
+            self.fail(f"the tensor {name} has the impossible shape {_show(found)}")
+        weight = Weight(name, tensor.type, columns, rows, experts, tensor.size, tensor.file, tensor.offset)
+        return self._weights.setdefault(name, weight)
+
+    def vector(self, name: str, size: int) -> Weight:
+        weight = self.matrix(name, size, 1)
+        if weight.type != F32:
+            self.fail(f"the tensor {name} has the type {_type_name(weight.type)}, but a vector must be F32")
+        return weight
+
+    def positive_values(self, name: str, size: int) -> list[float]:
+        weight = self.vector(name, size)
+        with open(self.file.paths[weight.file], "rb") as stream:
+            stream.seek(weight.offset)
+            values = array("f", stream.read(weight.size)).tolist()
+        if not all(0 < value < math.inf for value in values):
+            self.fail(f"the tensor {name} must hold positive numbers")
+        return values
+
+    def refuse_unused(self, dropped_layers: range) -> None:
+        """Ignoring a tensor or a rope setting would give wrong answers without a sign."""
+        for name in self.file.tensors:
+            if name not in self._weights:
+                layer = re.match(r"blk\.([0-9]{1,10})\.", name)
+                if not (layer and int(layer[1]) in dropped_layers):
+                    self.fail(f"the {self.architecture} family does not use the tensor {name!r}")
+        for key in self.file.metadata:
+            if key.startswith(f"{self.architecture}.rope.") and key not in self._keys_read:
+                self.fail(f"the {self.architecture} family does not use the rope setting {key!r}")
+
+
+def _padded(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape, 1, 1, 1, 1)[:4]
+
+
+def _show(shape: tuple[int, ...]) -> str:
+    return str(list(shape)) if len(shape) == 1 or shape[-1] != 1 else _show(shape[:-1])
+
+
+def _type_name(type_id: int) -> str:
+    name = lib.noria_type_name(type_id)
+    return text(name) if name else f"id {type_id}"
