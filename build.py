@@ -6,16 +6,16 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cffi
-import ninja
-from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).resolve().parent
 
@@ -26,9 +26,23 @@ X86_TIERS = {
     "avx512": "-mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
 }
 
+GPU_FLAGS = "-std=c++17 -D_GNU_SOURCE -Inative -Inative/cuda"
+PLUGIN_HOST_FLAGS = "-fPIC -ffp-contract=off -fno-strict-aliasing -Wall -Wextra"
+# A plug-in needs no search path: the library that it links against is the one that loads it.
+PLUGIN_LINK_OPTIONS = "-Bsymbolic,--exclude-libs=ALL,--no-undefined"
+ALL_TARGETS = {
+    "cuda": ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"],
+    "rocm": ["gfx90a", "gfx1030"],
+}
+
 RULES = """
 rule compile
   command = $compiler $flags -MMD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  description = compile $out
+rule compile_and_report
+  command = $compiler $flags -MMD -MF $out.d -c $in -o $out 2> $out.report || { cat $out.report; false; }
   depfile = $out.d
   deps = gcc
   description = compile $out
@@ -43,6 +57,14 @@ class Options:
     folder: Path = Path(".build")
     strict: bool = False
     sanitize: str | None = None
+    cuda: str | None = None  # targets: "all", "native", or a list with commas
+    rocm: str | None = None
+    emulate: str | None = None  # wave widths, with commas
+    report: bool = False
+
+
+class BuildError(Exception):
+    """A request that this machine cannot meet."""
 
 
 class Graph:
@@ -57,8 +79,9 @@ class Graph:
         self.lines.append(f"  compiler = {compiler}\n  flags = {flags}")
         return output
 
-    def compile(self, source: Path, compiler: str, flags: str, variant: str = "") -> Path:
-        return self._add("compile", self.folder / "objects" / variant / f"{source}.o", [source], compiler, flags)
+    def compile(self, source: Path, compiler: str, flags: str, variant: str = "", report: bool = False) -> Path:
+        output = self.folder / "objects" / variant / f"{source}.o"
+        return self._add("compile_and_report" if report else "compile", output, [source], compiler, flags)
 
     def link(self, name: str, inputs: list[Path], compiler: str, flags: str) -> Path:
         return self._add("link", self.folder / "lib" / name, inputs, compiler, flags)
@@ -67,7 +90,15 @@ class Graph:
         path = ROOT / self.folder / "build.ninja"
         path.write_text("\n".join(self.lines) + "\n")
         jobs = str(len(os.sched_getaffinity(0)))
-        subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-j", jobs, "-f", path], cwd=ROOT, check=True)
+        subprocess.run([find_ninja(), "-j", jobs, "-f", path], cwd=ROOT, check=True)
+
+
+def find_ninja() -> str:
+    if on_path := shutil.which("ninja"):
+        return on_path
+    import ninja  # A virtual environment that is not activated.
+
+    return str(Path(ninja.BIN_DIR) / "ninja")
 
 
 def sources(*patterns: str) -> list[Path]:
@@ -89,6 +120,101 @@ def add_library(graph: Graph, options: Options) -> Path:
     return graph.link("libnoria.so", objects, compiler, link_flags)
 
 
+def find_gpu_compiler(vendor: str) -> str | None:
+    name, variables, home = {
+        "cuda": ("nvcc", ["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda"),
+        "rocm": ("hipcc", ["ROCM_PATH"], "/opt/rocm"),
+    }[vendor]
+    chosen = [f"{os.environ[variable]}/bin" for variable in variables if variable in os.environ]
+    return shutil.which(name, path=os.pathsep.join([*chosen, *os.get_exec_path(), f"{home}/bin"]))
+
+
+def output_of(*command: str) -> str:
+    """What a tool prints; nothing if it is absent or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def installed_targets(vendor: str, compiler: str) -> list[str]:
+    """The targets of this machine's GPUs."""
+    if vendor == "cuda":
+        listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+        return sorted({f"sm_{major}{minor}" for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", listing)})
+    listing = output_of(str(Path(compiler).with_name("rocm_agent_enumerator")))
+    return sorted(set(re.findall(r"gfx\w+", listing)) - {"gfx000"})  # gfx000 is the CPU.
+
+
+def choose_targets(vendor: str, compiler: str, request: str) -> list[str]:
+    if request == "native":
+        if targets := installed_targets(vendor, compiler):
+            return targets
+        raise BuildError(f"no {vendor} GPU was found; name the targets, such as {ALL_TARGETS[vendor][0]}")
+    if request == "all" and vendor == "cuda":
+        known = output_of(compiler, "--list-gpu-code").split()  # Older toolkits lack the newest targets.
+        if targets := [target for target in ALL_TARGETS[vendor] if target in known]:
+            return targets
+        raise BuildError(f"{compiler} supports none of {', '.join(ALL_TARGETS[vendor])}")
+    targets = ALL_TARGETS[vendor] if request == "all" else request.split(",")
+    for target in targets:
+        if not re.fullmatch(r"sm_\d+[af]?" if vendor == "cuda" else r"gfx[0-9a-f]+", target):
+            raise BuildError(f"{target!r} is not a {vendor} target such as {ALL_TARGETS[vendor][0]}")
+    return targets
+
+
+def add_cuda(graph: Graph, options: Options, library: Path, nvcc: str, targets: list[str]) -> None:
+    numbers = [target.removeprefix("sm_") for target in targets]
+    codes = [f"-gencode arch=compute_{number},code=sm_{number}" for number in numbers]
+    # The driver compiles the newest target's PTX for later cards. Targets such as sm_90a run on one card only.
+    if newest := max(filter(str.isdigit, numbers), key=int, default=None):
+        codes.append(f"-gencode arch=compute_{newest},code=compute_{newest}")
+    host = f"{PLUGIN_HOST_FLAGS} {'-Werror' if options.strict else ''}"
+    flags = (
+        f"{GPU_FLAGS} -O3 -fmad=false --expt-relaxed-constexpr {' '.join(codes)} -Xcompiler={','.join(host.split())}"
+    )
+    flags += " -Werror all-warnings" if options.strict else ""
+    if options.report:
+        flags += f" -Xptxas -v --keep --keep-dir {graph.folder}/objects/cuda/native/cuda"
+    flags += f" {os.environ.get('NVCCFLAGS', '')}"
+    objects = [graph.compile(path, nvcc, flags, "cuda", options.report) for path in sources("native/cuda/*.cu")]
+    link_flags = f"-shared {codes[0]} -cudart static -Xlinker={PLUGIN_LINK_OPTIONS}"
+    graph.link("libnoria-cuda.so", [*objects, library], nvcc, link_flags)
+
+
+def add_rocm(graph: Graph, options: Options, library: Path, hipcc: str, targets: list[str]) -> None:
+    hipcc = f"HIP_PLATFORM=amd {hipcc}"  # Otherwise it prefers nvcc, where that is installed.
+    codes = " ".join(f"--offload-arch={target}" for target in targets)
+    flags = f"-x hip {GPU_FLAGS} -O3 {PLUGIN_HOST_FLAGS} {codes} {'-Werror' if options.strict else ''}"
+    flags += " -save-temps=obj" if options.report else ""
+    flags += f" {os.environ.get('HIPFLAGS', '')}"
+    objects = [graph.compile(path, hipcc, flags, "rocm") for path in sources("native/cuda/*.cu")]
+    link_flags = f"-shared {codes} -Wl,{PLUGIN_LINK_OPTIONS}"
+    graph.link("libnoria-rocm.so", [*objects, library], hipcc, link_flags)
+
+
+ADD_PLUGIN: dict[str, Callable[[Graph, Options, Path, str, list[str]], None]] = {"cuda": add_cuda, "rocm": add_rocm}
+
+
+def add_emulation(graph: Graph, options: Options, library: Path, wave_width: int) -> None:
+    """The GPU plug-in's own source, compiled for the CPU. Only tests load it."""
+    compiler = os.environ.get("CXX", "c++")
+    flags = f"-x c++ {GPU_FLAGS} -O1 {PLUGIN_HOST_FLAGS} -Wno-unknown-pragmas -fno-math-errno -fno-gnu-unique"
+    flags += f" -Itests/emulation -DNORIA_EMULATION -DEMULATED_WAVE={wave_width} {'-Werror' if options.strict else ''}"
+    flags += f" {os.environ.get('CXXFLAGS', '')}"
+    paths = sources("native/cuda/*.cu", "tests/emulation/*.cpp")
+    objects = [graph.compile(path, compiler, flags, f"wave{wave_width}") for path in paths]
+    link_flags = f"-shared -pthread -Wl,{PLUGIN_LINK_OPTIONS}"
+    graph.link(f"libnoria-wave{wave_width}.so", [*objects, library], compiler, link_flags)
+
+
+def remove_if_stale(plugin: Path) -> None:
+    """A plug-in that was compiled against older headers must not be loaded beside the new library."""
+    if plugin.exists() and any(plugin.stat().st_mtime < path.stat().st_mtime for path in ROOT.glob("native/*.h")):
+        print(f"removing {plugin.name}, which is out of date", file=sys.stderr)
+        plugin.unlink()
+
+
 def write_binding(path: Path) -> None:
     """Parse the header now, so that starting Noria does not have to."""
     header = ROOT / "native" / "noria.h"
@@ -105,20 +231,56 @@ def build(options: Options) -> Path:
     output.mkdir(parents=True, exist_ok=True)
     write_binding(output / "declarations.py")
     graph = Graph(options.folder)
-    add_library(graph, options)
+    library = add_library(graph, options)
+    for vendor, request in {"cuda": options.cuda, "rocm": options.rocm}.items():
+        if request is None:
+            remove_if_stale(output / f"libnoria-{vendor}.so")
+        elif compiler := find_gpu_compiler(vendor):
+            ADD_PLUGIN[vendor](
+                graph, options, library, shlex.quote(compiler), choose_targets(vendor, compiler, request)
+            )
+        else:
+            raise BuildError(f"the {vendor} compiler ({'nvcc' if vendor == 'cuda' else 'hipcc'}) was not found")
+    for wave_width in options.emulate.split(",") if options.emulate else []:
+        add_emulation(graph, options, library, int(wave_width))
     graph.run()
     return output
 
 
-class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]
-    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        output = build(Options())
-        if version == "editable":
-            return
-        build_data["pure_python"] = False
-        build_data["tag"] = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
-        for path in [output / "declarations.py", output / "libnoria.so"]:
-            build_data["force_include"][str(path)] = f"noria/lib/{path.name}"
+def build_for_install() -> list[Path]:
+    """Build what an install holds. It has a GPU plug-in where NORIA_CUDA or NORIA_ROCM names targets,
+    or else where both the toolkit and a GPU are present."""
+    output = build(Options())
+    files = [output / "declarations.py", output / "libnoria.so"]
+    for vendor in ALL_TARGETS:
+        request, compiler = os.environ.get(f"NORIA_{vendor.upper()}"), find_gpu_compiler(vendor)
+        if request == "none" or not (request or (compiler and installed_targets(vendor, compiler))):
+            continue
+        targets = request or "native"
+        try:
+            build(Options(cuda=targets) if vendor == "cuda" else Options(rocm=targets))
+            files.append(output / f"libnoria-{vendor}.so")
+        except subprocess.CalledProcessError:
+            if request:
+                raise
+            print(f"warning: the {vendor} plug-in did not compile; installing without it", file=sys.stderr)
+    return files
+
+
+def get_build_hook() -> type:
+    """Hatchling's entry point. The import is here so that building alone does not need hatchling."""
+    from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+    class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]
+        def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+            files = build_for_install()
+            if version == "editable":
+                return
+            build_data["pure_python"] = False
+            build_data["tag"] = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
+            build_data["force_include"] |= {str(path): f"noria/lib/{path.name}" for path in files}
+
+    return NativeBuildHook
 
 
 def main() -> None:
@@ -126,10 +288,24 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Options.folder, help="where to build")
     parser.add_argument("--strict", action="store_true", help="treat warnings as errors")
     parser.add_argument("--sanitize", metavar="LIST", help="for example address,undefined or thread")
+    for vendor, targets in ALL_TARGETS.items():
+        help_text = f"also build this GPU plug-in, for `native`, `all` (the default) or some of {','.join(targets)}"
+        parser.add_argument(f"--{vendor}", nargs="?", const="all", metavar="TARGETS", help=help_text)
+    parser.add_argument(
+        "--emulate",
+        nargs="?",
+        const="32,64",
+        choices=["32", "64", "32,64"],
+        metavar="WAVE_WIDTHS",
+        help="also compile the GPU source for the CPU, for the tests",
+    )
+    parser.add_argument("--report", action="store_true", help="keep the GPU compilers' reports and assembly")
     try:
         build(Options(**vars(parser.parse_args())))
     except subprocess.CalledProcessError as failure:
         sys.exit(failure.returncode)
+    except BuildError as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
