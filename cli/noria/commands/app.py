@@ -1,0 +1,63 @@
+"""Picks the command, and builds a Typer application for that one alone, which keeps start-up short."""
+
+import importlib
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from noria.commands.declare import flatten
+from noria.commands.flags import exact_arguments
+from noria.errors import UsageError
+
+# Each is the function of that name in the module of that name.
+COMMANDS = {
+    "bench": "Measure prefill and decode speed.",
+    "convert": "Turn a safetensors folder into a GGUF.",
+    "info": "Show a model's metadata and memory plan, and this machine's back ends.",
+    "perplexity": "Score a text.",
+    "tokenize": "Show a text's token ids.",
+}
+DEFAULT_COMMAND = "run"
+MISSING_COMMANDS = ("batch", "serve")
+HELP_FLAGS = ["-h", "--help"]
+
+
+class Command(TyperCommand):
+    """Matches flags exactly, and prints grouped help without importing rich."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = {
+            flag: not getattr(parameter, "is_flag", False)
+            for parameter in self.get_params(ctx)
+            for flag in (*parameter.opts, *parameter.secondary_opts)
+            if flag.startswith("-")
+        }
+        return super().parse_args(ctx, exact_arguments(args, known))
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        if self.name == DEFAULT_COMMAND:
+            sections["Commands (noria COMMAND --help)"] = list(COMMANDS.items())
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                fallback = "Arguments" if parameter.param_type_name == "argument" else "Other"
+                sections.setdefault(getattr(parameter, "rich_help_panel", None) or fallback, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def dispatch(arguments: list[str]) -> None:
+    name, program = DEFAULT_COMMAND, "noria"
+    if arguments and not arguments[0].startswith("-"):
+        name, *arguments = arguments
+        program = f"noria {name}"
+        if name in MISSING_COMMANDS:
+            raise UsageError(f"`{program}` is not supported: one request runs at a time")
+        if name not in COMMANDS:
+            raise UsageError(f"no such command: {name!r} (there are {', '.join(COMMANDS)}; a prompt goes after -p)")
+    command = getattr(importlib.import_module(f"noria.commands.{name}"), name)
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app.command(name, cls=Command)(flatten(command))
+    typer.main.get_command(app).main(arguments, program, help_option_names=HELP_FLAGS, max_content_width=120)

@@ -1,0 +1,122 @@
+"""Options as dataclass fields, so that each is declared once and any command can take a group of them.
+
+A command is a function whose parameters are such dataclasses. A parameter of type `list[Group]` takes
+comma lists for the group's options, and receives every combination.
+"""
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any, get_args, get_origin
+
+import typer
+
+from noria.commands.values import split_list
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    flags: tuple[str, ...]
+    help: str
+    parse: Callable[[str], Any] | None
+    metavar: str | None
+    repeatable: bool
+
+
+def option(
+    *flags: str,
+    help: str,
+    parse: Callable[[str], Any] = str,
+    metavar: str = "N",
+    default: Any = None,
+    repeatable: bool = False,
+) -> Any:
+    """A field for an option that takes a value. A repeatable one holds a tuple."""
+    declaration = Declaration(flags, help, parse, metavar, repeatable)
+    return dataclasses.field(default=() if repeatable else default, metadata={"declaration": declaration})
+
+
+def switch(*flags: str, help: str, default: bool = False) -> Any:
+    """A field for an option without a value."""
+    return dataclasses.field(default=default, metadata={"declaration": Declaration(flags, help, None, None, False)})
+
+
+def declarations(group: Any) -> dict[str, Declaration]:
+    return {field.name: field.metadata["declaration"] for field in dataclasses.fields(group)}
+
+
+def _parser(parse: Callable[[str], Any], as_list: bool) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return [parse(item) for item in split_list(text)] if as_list else parse(text)
+        except ValueError as problem:
+            raise typer.BadParameter(str(problem)) from None
+
+    return convert
+
+
+def _parameter(group: Any, name: str, declaration: Declaration, as_list: bool) -> inspect.Parameter:
+    default = getattr(group, name)
+    annotation: Any = bool
+    if declaration.parse is None:
+        info = typer.Option(default, *declaration.flags, help=declaration.help, show_default=False)
+    else:
+        annotation = list[str] if as_list or declaration.repeatable else str
+        info = typer.Option(
+            None,
+            *declaration.flags,
+            help=declaration.help + ("" if default in (None, ()) else f" Default: {default}."),
+            parser=_parser(declaration.parse, as_list),
+            metavar=declaration.metavar,
+            show_default=False,
+        )
+    info.rich_help_panel = group.__doc__
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=annotation)
+
+
+def _instance(group: Any, values: dict[str, Any]) -> Any:
+    return group(
+        **{
+            name: tuple(values[name] or ()) if declaration.repeatable else values[name]
+            for name, declaration in declarations(group).items()
+            if values[name] is not None
+        }
+    )
+
+
+def _combinations(group: Any, values: dict[str, Any]) -> list[Any]:
+    choices = {
+        name: list(itertools.chain(*values[name])) if declaration.parse and values[name] else [None]
+        for name, declaration in declarations(group).items()
+    }
+    switches = {name: values[name] for name, declaration in declarations(group).items() if not declaration.parse}
+    return [
+        _instance(group, dict(zip(choices, chosen, strict=True)) | switches)
+        for chosen in itertools.product(*choices.values())
+    ]
+
+
+def flatten(command: Callable[..., None]) -> Callable[..., None]:
+    """The function that Typer sees: one parameter for each field of each group. Others pass through."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, tuple[Any, bool]] = {}
+    plain: list[str] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        as_list = get_origin(parameter.annotation) is list
+        group = get_args(parameter.annotation)[0] if as_list else parameter.annotation
+        if dataclasses.is_dataclass(group):
+            groups[name] = group, as_list
+            parameters += [_parameter(group, *item, as_list) for item in declarations(group).items()]
+        else:
+            plain.append(name)
+            parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+
+    def flat(**values: Any) -> None:
+        built = {name: (_combinations if many else _instance)(group, values) for name, (group, many) in groups.items()}
+        command(**built, **{name: values[name] for name in plain})
+
+    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    flat.__doc__ = command.__doc__
+    return flat
