@@ -1,0 +1,145 @@
+#!/usr/bin/env python3
+"""Race `noria bench` against llama-bench-like commands, in alternating runs.
+
+    scripts/race.py -m FILE -t 2 -p 512 -n 64 --peer 'llama-bench -rtr 0' --peer 'llama-bench -rtr 1'
+
+Every command gets `-m FILE -t N -p N -n N -r N -o json`, and `-d N` where the depth is not 0. It must print a JSON
+list of objects with `n_prompt`, `n_gen` and `avg_ts`. Each test is scored against the peer whose median is best at it.
+"""
+
+import argparse
+import json
+import math
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+CONFIDENCE = 0.95
+
+
+class RaceError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    n_prompt: int
+    n_gen: int
+    n_depth: int
+
+    def __str__(self) -> str:
+        name = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+        return f"{name} @ d{self.n_depth}" if self.n_depth else name
+
+
+@dataclass(frozen=True)
+class Result:
+    peer: str
+    noria_ts: list[float]
+    peer_ts: list[float]
+    ratio: float
+    low: float
+    high: float
+    confidence: float
+
+
+def median_interval(values: list[float]) -> tuple[float, float, float]:
+    """The sign test's interval for the median, with its confidence: below 95% only for fewer than six values."""
+    ordered, count = sorted(values), len(values)
+
+    def confidence(skipped: int) -> float:
+        return 1 - 2 * sum(math.comb(count, k) for k in range(skipped + 1)) / (1 << count)
+
+    skipped = 0
+    while confidence(skipped + 1) >= CONFIDENCE:
+        skipped += 1
+    return ordered[skipped], ordered[-1 - skipped], confidence(skipped)
+
+
+def measure(command: str, trial: Trial, threads: int, repetitions: int) -> float:
+    flags = {"-m": trial.model, "-t": threads, "-p": trial.n_prompt, "-n": trial.n_gen, "-r": repetitions, "-o": "json"}
+    if trial.n_depth:
+        flags["-d"] = trial.n_depth
+    arguments = shlex.split(command) + [str(item) for pair in flags.items() for item in pair]
+    done = subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise RaceError(f"{shlex.join(arguments)} exited with {done.returncode}:\n{done.stderr[-2000:]}")
+    lines = done.stdout.splitlines()
+    start = next((index for index, line in enumerate(lines) if line.startswith("[")), 0)  # some peers log to stdout
+    try:
+        rows, _ = json.JSONDecoder().raw_decode("\n".join(lines[start:]))
+        [rate] = [row["avg_ts"] for row in rows if (row["n_prompt"], row["n_gen"]) == (trial.n_prompt, trial.n_gen)]
+    except (ValueError, KeyError, TypeError):
+        raise RaceError(f"{shlex.join(arguments)} did not print one result for {trial}:\n{done.stdout}") from None
+    return float(rate)
+
+
+def race(trial: Trial, options: argparse.Namespace) -> Result:
+    commands: list[str] = [options.noria, *options.peer]
+    rates: list[list[float]] = [[] for _ in commands]
+    for round_index in range(options.rounds):
+        # Every other round runs backwards, so that a steady drift favours nobody.
+        for index in range(len(commands))[:: -1 if round_index % 2 else 1]:
+            rates[index].append(measure(commands[index], trial, options.threads, options.repetitions))
+        print(f"{trial} round {round_index + 1}:", *(f"{each[-1]:.2f}" for each in rates), file=sys.stderr)
+    best = max(range(1, len(commands)), key=lambda index: statistics.median(rates[index]))
+    ratios = [ours / theirs for ours, theirs in zip(rates[0], rates[best], strict=True)]
+    return Result(commands[best], rates[0], rates[best], statistics.median(ratios), *median_interval(ratios))
+
+
+def table_row(trial: Trial, result: Result) -> str:
+    cells = [
+        Path(trial.model).stem,
+        str(trial),
+        f"{statistics.median(result.noria_ts):.1f}",
+        f"{statistics.median(result.peer_ts):.1f}",
+        f"{result.ratio:.2f}",
+        f"{result.low:.2f} to {result.high:.2f} ({result.confidence:.0%})",
+        result.peer,
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def counts(text: str) -> list[int]:
+    return [int(item) for item in text.split(",")]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("-m", "--model", action="append", required=True, help="a GGUF file; repeatable")
+    parser.add_argument("--peer", action="append", required=True, help="a command with its settings; repeatable")
+    parser.add_argument("--noria", default=f"{shlex.quote(sys.executable)} -m noria bench", help="our command")
+    parser.add_argument("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("-p", "--n-prompt", type=counts, default=[512], help="a comma list; 0 for none")
+    parser.add_argument("-n", "--n-gen", type=counts, default=[64], help="a comma list; 0 for none")
+    parser.add_argument("-d", "--n-depth", type=counts, default=[0], help="a comma list")
+    parser.add_argument("-r", "--repetitions", type=int, default=2, help="within each run (default: 2)")
+    parser.add_argument("--rounds", type=int, default=6, help="pairs for each test (default: 6)")
+    parser.add_argument("--json", action="store_true", help="print one object for each test, with every sample")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return options
+
+
+def main() -> None:
+    options = parse_arguments()
+    shapes = [(n, 0) for n in options.n_prompt if n] + [(0, n) for n in options.n_gen if n]
+    trials = [Trial(model, *shape, depth) for model in options.model for depth in options.n_depth for shape in shapes]
+    if not options.json:
+        print("| Model | Test | Noria t/s | Peer t/s | Ratio | Interval | Best peer |\n" + "|---" * 7 + "|")
+    for trial in trials:
+        try:
+            result = race(trial, options)
+        except (RaceError, OSError) as problem:
+            sys.exit(f"race: {problem}")
+        print(json.dumps(asdict(trial) | asdict(result)) if options.json else table_row(trial, result), flush=True)
+
+
+if __name__ == "__main__":
+    main()
