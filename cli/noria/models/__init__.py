@@ -1,21 +1,16 @@
 """The model families, by GGUF architecture name."""
 
-from collections.abc import Callable
-
 from noria.engine.program import Program
 from noria.errors import NoriaError
 from noria.files.gguf_reader import ModelFile
 from noria.models import granite, llama, qwen2, qwen3
 from noria.models.blocks import Decoder
+from noria.models.family import Family
 from noria.models.source import Source
 
-FAMILIES: dict[str, Callable[[Decoder], None]] = {
-    "granite": granite.build,
-    "granitemoe": granite.build,
-    "llama": llama.build,
-    "qwen2": qwen2.build,
-    "qwen3": qwen3.build,
-    "qwen3moe": qwen3.build,
+FAMILIES: dict[str, Family] = {
+    family.architecture: family
+    for family in (granite.GRANITE, granite.GRANITE_MOE, llama.LLAMA, qwen2.QWEN2, qwen3.QWEN3, qwen3.QWEN3_MOE)
 }
 
 
@@ -29,6 +24,7 @@ def build_program(file: ModelFile, *, num_layers: int | None = None, lookahead: 
         raise NoriaError(f"{file.paths[0]}: the architecture {architecture!r:.60} is not one of {supported}")
     if not file.tensors:
         raise NoriaError(f"{file.paths[0]}: the file holds no weights")
-    model = Decoder(Source(file, architecture), num_layers, lookahead)
-    FAMILIES[architecture](model)
+    family = FAMILIES[architecture]
+    model = Decoder(Source(file, architecture), family.rope_style, num_layers, lookahead)
+    family.build(model)
     return model.finish()

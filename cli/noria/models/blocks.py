@@ -21,7 +21,7 @@ from noria.engine.program import (
     Weight,
 )
 from noria.errors import UsageError
-from noria.models.rope import Rope, read_rope
+from noria.models.rope import read_rope
 from noria.models.source import Source
 
 TOKEN_TABLE = "token_embd.weight"
@@ -30,7 +30,7 @@ TOKEN_TABLE = "token_embd.weight"
 class Decoder:
     """A decoder-only transformer in the making: blocks add to one residual stream, `hidden`."""
 
-    def __init__(self, source: Source, num_layers: int | None, lookahead: bool) -> None:
+    def __init__(self, source: Source, rope_style: RopeStyle, num_layers: int | None, lookahead: bool) -> None:
         self.source = source
         self.width = source.count("embedding_length")
         self.context_length = source.count("context_length")
@@ -42,6 +42,7 @@ class Decoder:
         self.head_size = source.count("attention.key_length", self.width // self.heads, most=lib.NORIA_MAX_HEAD_SIZE)
         if source.count("attention.value_length", self.head_size) != self.head_size:
             source.refuse("attention.value_length", f"the key length, {self.head_size}")
+        self.rope = read_rope(source, rope_style, self.head_size, self.context_length)
         self.has_experts = source.setting("expert_count", 0) != 0
         self.residual_scale = 1.0
 
@@ -61,13 +62,10 @@ class Decoder:
             self._layer = layer
             yield layer
 
-    def rope(self, style: RopeStyle) -> Rope:
-        return read_rope(self.source, style, self.head_size, self.context_length)
-
     def embed(self, scale: float = 1.0) -> None:
         self._emit(Embed(output=self._hidden, table=self._vocabulary_matrix(TOKEN_TABLE), scale=scale))
 
-    def attention(self, rope: Rope, *, head_norms: bool = False, scale: float | None = None) -> None:
+    def attention(self, *, head_norms: bool = False, scale: float | None = None) -> None:
         query_width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
         parts = {"attn_q": query_width, "attn_k": kv_width, "attn_v": kv_width}
         qkv = self._project(self._buffer("qkv", sum(parts.values())), "attn_norm", parts)
@@ -80,9 +78,9 @@ class Decoder:
                 heads=self.heads,
                 query_norm=self._norm(self._name("attn_q_norm"), self.head_size) if head_norms else None,
                 key_norm=self._norm(self._name("attn_k_norm"), self.head_size) if head_norms else None,
-                rope_frequencies=rope.frequencies,
-                rope_style=rope.style,
-                rope_magnitude=rope.magnitude,
+                rope_frequencies=self.rope.frequencies,
+                rope_style=self.rope.style,
+                rope_magnitude=self.rope.magnitude,
                 scale=scale or self.head_size**-0.5,
             )
         )

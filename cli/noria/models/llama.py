@@ -2,15 +2,18 @@
 
 from noria.engine.program import RopeStyle
 from noria.models.blocks import Decoder
+from noria.models.family import Family
 
 
 def build(model: Decoder) -> None:
-    rope = model.rope(RopeStyle.PAIRS)
     model.embed()
     for _ in model.layers():
-        model.attention(rope)
+        model.attention()
         if model.has_experts:
             model.experts()
         else:
             model.feed_forward()
     model.head()
+
+
+LLAMA = Family("llama", build, RopeStyle.PAIRS, ("llama", "mistral", "mixtral"))

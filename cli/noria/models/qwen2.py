@@ -2,12 +2,15 @@
 
 from noria.engine.program import RopeStyle
 from noria.models.blocks import Decoder
+from noria.models.family import Family
 
 
 def build(model: Decoder) -> None:
-    rope = model.rope(RopeStyle.HALVES)
     model.embed()
     for _ in model.layers():
-        model.attention(rope)
+        model.attention()
         model.feed_forward()
     model.head()
+
+
+QWEN2 = Family("qwen2", build, RopeStyle.HALVES, ("qwen2",))

@@ -2,15 +2,19 @@
 
 from noria.engine.program import RopeStyle
 from noria.models.blocks import Decoder
+from noria.models.family import Family
 
 
 def build(model: Decoder) -> None:
-    rope = model.rope(RopeStyle.HALVES)
     model.embed()
     for _ in model.layers():
-        model.attention(rope, head_norms=True)
+        model.attention(head_norms=True)
         if model.has_experts:
             model.experts()
         else:
             model.feed_forward()
     model.head()
+
+
+QWEN3 = Family("qwen3", build, RopeStyle.HALVES, ("qwen3",))
+QWEN3_MOE = Family("qwen3moe", build, RopeStyle.HALVES, ("qwen3_moe",))

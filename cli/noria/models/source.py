@@ -5,10 +5,10 @@ import re
 from array import array
 from typing import Any, NoReturn
 
-from noria.engine.binding import lib, text
+from noria.engine.binding import lib
 from noria.engine.program import F32, Weight
 from noria.errors import NoriaError
-from noria.files.gguf_reader import ModelFile
+from noria.files.gguf_reader import ModelFile, type_name
 
 MAX_DIMENSION = 2**31 - 1
 
@@ -62,7 +62,7 @@ class Source:
         found, expected = self.shape(name), (columns, rows, experts, 1)
         tensor = self.file.tensors[name]
         if not lib.noria_type_supported(tensor.type):
-            self.fail(f"the tensor {name} has the type {_type_name(tensor.type)}, which is not supported")
+            self.fail(f"the tensor {name} has the type {type_name(tensor.type)}, which is not supported")
         if found != expected:
             self.fail(f"the tensor {name} has the shape {_show(found)}, but the metadata implies {_show(expected)}")
         if not all(1 <= size <= MAX_DIMENSION for size in found):
@@ -73,14 +73,12 @@ class Source:
     def vector(self, name: str, size: int) -> Weight:
         weight = self.matrix(name, size, 1)
         if weight.type != F32:
-            self.fail(f"the tensor {name} has the type {_type_name(weight.type)}, but a vector must be F32")
+            self.fail(f"the tensor {name} has the type {type_name(weight.type)}, but a vector must be F32")
         return weight
 
     def positive_values(self, name: str, size: int) -> list[float]:
-        weight = self.vector(name, size)
-        with open(self.file.paths[weight.file], "rb") as stream:
-            stream.seek(weight.offset)
-            values = array("f", stream.read(weight.size)).tolist()
+        self.vector(name, size)
+        values = array("f", self.file.read(self.file.tensors[name])).tolist()
         if not all(0 < value < math.inf for value in values):
             self.fail(f"the tensor {name} must hold positive numbers")
         return values
@@ -103,8 +101,3 @@ def _padded(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _show(shape: tuple[int, ...]) -> str:
     return str(list(shape)) if len(shape) == 1 or shape[-1] != 1 else _show(shape[:-1])
-
-
-def _type_name(type_id: int) -> str:
-    name = lib.noria_type_name(type_id)
-    return text(name) if name else f"id {type_id}"
