@@ -1,0 +1,151 @@
+"""Seeded random weights of every type, and a small program over them, for checking a back end."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+from numpy.typing import NDArray
+
+from noria.engine.program import (
+    Attention,
+    Buffer,
+    Embed,
+    Experts,
+    Gate,
+    Matmul,
+    Norm,
+    Op,
+    Program,
+    RopeStyle,
+    Route,
+    Select,
+    State,
+    Weight,
+)
+
+
+class BlockScales(NamedTuple):
+    spread: float  # of a block of random bytes whose main scale is 1
+    fields: dict[int, float]  # each half-precision field's offset, and its size beside the main scale
+
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+QUANT_TYPES = {
+    "Q8_0": BlockScales(74, {0: 1}),
+    "Q4_0": BlockScales(4.6, {0: 1}),
+    "Q5_0": BlockScales(9.2, {0: 1}),
+    "Q4_K": BlockScales(264, {0: 1, 2: 8}),
+    "Q5_K": BlockScales(532, {0: 1, 2: 16}),
+    "Q6_K": BlockScales(1366, {208: 1}),
+}
+TYPES = (*FLOAT_TYPES, *QUANT_TYPES)
+ALIGNMENT = 32  # GGUF's default, and all that a back end may count on
+
+
+class RandomWeights:
+    """Appends weights to a file of their own."""
+
+    def __init__(self, path: Path, seed: int = 0) -> None:
+        self.path = path
+        self.random = np.random.default_rng(seed)
+        path.write_bytes(b"")
+
+    def exact(self, values: NDArray[Any], type_name: str = "F32") -> Weight:
+        """A vector, a matrix or a stack of matrices with these values, rounded to a float type."""
+        data = quants.quantize(values.astype(np.float32), GGMLQuantizationType[type_name])
+        return self._append(type_name, data, *(*values.shape[::-1], 1, 1)[:3])
+
+    def matrix(self, type_name: str, columns: int, rows: int, experts: int = 1, spread: float | None = None) -> Weight:
+        """Random values, by default of a size that keeps a product as large as its input."""
+        spread = spread or columns**-0.5
+        if type_name in FLOAT_TYPES:
+            return self.exact(self.random.normal(0, spread, (experts, rows, columns)), type_name)
+        block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
+        count = experts * rows * columns // block_values
+        blocks = self.random.integers(0, 256, (count, block_bytes), dtype=np.uint8)
+        layout = QUANT_TYPES[type_name]
+        scales = self.random.choice([-1, 1], (count, 1)) * spread / layout.spread
+        for offset, size in layout.fields.items():
+            field = scales * size * self.random.uniform(0.7, 1.3, (count, 1))
+            blocks[:, offset : offset + 2] = field.astype(np.float16).view(np.uint8)
+        return self._append(type_name, blocks, columns, rows, experts)
+
+    def bias(self, size: int) -> Weight:
+        return self.exact(self.random.normal(0, 0.5, size))
+
+    def norm(self, size: int, epsilon: float = 1e-5) -> Norm:
+        return Norm(self.exact(self.random.uniform(0.5, 1.5, size)), epsilon)
+
+    def _append(self, type_name: str, data: NDArray[Any], columns: int, rows: int, experts: int) -> Weight:
+        with self.path.open("ab") as stream:
+            stream.write(bytes(-stream.tell() % ALIGNMENT))
+            offset = stream.tell()
+            stream.write(data.tobytes())
+        type_id = int(GGMLQuantizationType[type_name])
+        return Weight(f"random.{offset}", type_id, columns, rows, experts, data.nbytes, file=0, offset=offset)
+
+
+def rope_frequencies(rotated: int) -> Weight:
+    return Weight.vector("rope_frequencies", (10_000 ** (-i / rotated) for i in range(0, rotated, 2)))
+
+
+def probe_program(weights: RandomWeights, layer_types: Sequence[str], n_tokens: int = 67) -> Program:
+    """Every kind of operation, in one layer for each type named.
+
+    Experts come first in a layer, so that the first layer's routing sees the same input on every back end.
+    """
+    width, heads, kv_heads, head_size, n_experts, used = 256, 4, 2, 64, 4, 2
+    hidden, attended, gated = (Buffer(name, width) for name in ("hidden", "attended", "gated"))
+    qkv, routing = Buffer("qkv", (heads + 2 * kv_heads) * head_size), Buffer("routing", 2 * used)
+    table = weights.matrix(layer_types[0], width, n_tokens)
+    frequencies = rope_frequencies(head_size)
+
+    def layer(index: int, type_name: str) -> list[Op]:
+        def matrix(rows: int = width, experts: int = 1) -> Weight:
+            return weights.matrix(type_name, width, rows, experts)
+
+        router = weights.matrix("F32", width, n_experts)
+        norm = weights.norm(width)
+        parts = tuple(matrix(n * head_size) for n in (heads, kv_heads, kv_heads))
+        return [
+            Route(layer=index, input=hidden, output=routing, norm=norm, router=router, used=used, normalize=True),
+            Experts(
+                layer=index,
+                input=hidden,
+                output=hidden,
+                norm=norm,
+                routing=routing,
+                gate=matrix(experts=n_experts),
+                up=matrix(experts=n_experts),
+                down=matrix(experts=n_experts),
+                activation=Gate.SILU,
+            ),
+            Matmul(layer=index, input=hidden, output=qkv, norm=norm, weights=parts, biases=(weights.bias(width),)),
+            Attention(
+                layer=index,
+                input=qkv,
+                output=attended,
+                state=State(f"kv.{index}", kv_heads, head_size),
+                heads=heads,
+                query_norm=weights.norm(head_size),
+                key_norm=weights.norm(head_size),
+                rope_frequencies=frequencies,
+                rope_style=RopeStyle(index % 2),
+                scale=head_size**-0.5,
+            ),
+            Matmul(layer=index, input=attended, output=hidden, weights=(matrix(),), accumulate=True),
+            Matmul(layer=index, input=hidden, output=gated, norm=norm, weights=(matrix(), matrix()), gate=Gate.SILU),
+            Matmul(layer=index, input=gated, output=hidden, weights=(matrix(),), scale=0.75, accumulate=True),
+        ]
+
+    last = len(layer_types) - 1
+    selected, logits = Buffer("hidden", width, outputs_only=True), Buffer("logits", n_tokens, outputs_only=True)
+    ops = [
+        Embed(output=hidden, table=table, scale=width**0.5),
+        *(op for index, type_name in enumerate(layer_types) for op in layer(index, type_name)),
+        Select(layer=last, input=hidden, output=selected),
+        Matmul(layer=last, input=selected, output=logits, norm=weights.norm(width), weights=(table,)),
+    ]
+    return Program([weights.path], ops)
