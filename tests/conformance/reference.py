@@ -1,0 +1,124 @@
+"""noria.h's operations in plain NumPy, in double precision, with `gguf.quants` as the dequantiser."""
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+
+from noria.engine.program import PAGE_POSITIONS, Gate, RopeStyle
+
+GATES = {
+    Gate.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    Gate.GELU: lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def softmax(scores):
+    exponentials = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return exponentials / exponentials.sum(axis=-1, keepdims=True)
+
+
+def round_to_int8(values, group):
+    blocks = values.reshape(len(values), -1, group)
+    steps = np.maximum(np.abs(blocks).max(axis=-1, keepdims=True), 1e-30) / 127
+    return (np.rint(blocks / steps) * steps).reshape(values.shape)
+
+
+class Reference:
+    """Runs a program as Runtime does. With `int8_group`, activations that meet quantised weights are
+    rounded to int8 in groups of that many values, or of the weights' block if that is smaller."""
+
+    def __init__(self, program, int8_group=None):
+        self.program, self.int8_group = program, int8_group
+        self.values = {weight: self.dequantize(weight) for weight in program.weights}
+        self.pages = {}
+
+    def dequantize(self, weight):
+        if weight.values is None:
+            data = np.fromfile(self.program.files[weight.file], np.uint8, weight.size, offset=weight.offset)
+        else:
+            data = np.frombuffer(weight.values, np.uint8)
+        values = quants.dequantize(data.reshape(weight.experts * weight.rows, -1), GGMLQuantizationType(weight.type))
+        return values.astype(np.float64).reshape(weight.experts, weight.rows, weight.columns)
+
+    def step(self, spans):
+        self.spans, self.buffers = spans, {}
+        for op in self.program.ops:
+            self.buffers[op.output] = getattr(self, op.kind)(op, self.buffers.get(op.input))
+        return self.buffers[self.program.ops[-1].output]
+
+    def vector(self, weight):
+        return self.values[weight][0, 0]
+
+    def normalize(self, norm, x):
+        if norm is None:
+            return x
+        return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + norm.epsilon) * self.vector(norm.weight)
+
+    def product(self, weight, x, expert=0):
+        block = GGML_QUANT_SIZES[GGMLQuantizationType(weight.type)][0]
+        if self.int8_group and block > 1 and len(x):
+            x = round_to_int8(x, min(block, self.int8_group))
+        return x @ self.values[weight][expert].T
+
+    def embed(self, op, _):
+        return op.scale * self.values[op.table][0, [token for span in self.spans for token in span.tokens]]
+
+    def select(self, _, x):
+        return x[[row >= len(span.tokens) - span.outputs for span in self.spans for row in range(len(span.tokens))]]
+
+    def matmul(self, op, x):
+        x = self.normalize(op.norm, x)
+        parts = [self.product(weight, x) for weight in op.weights]
+        for part, bias in zip(parts, op.biases, strict=False):
+            part += self.vector(bias) if bias else 0
+        result = GATES[op.gate](parts[0]) * parts[1] if op.gate else np.hstack(parts)
+        return op.scale * result + (self.buffers[op.output] if op.accumulate else 0)
+
+    def rotate(self, op, heads, positions):
+        angles = positions[:, None, None] * self.vector(op.rope_frequencies)
+        n = angles.shape[-1]
+        pairs = op.rope_style == RopeStyle.PAIRS
+        first, second = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if pairs else (slice(0, n), slice(n, 2 * n))
+        turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles) * op.rope_magnitude
+        result = heads.copy()
+        result[..., first], result[..., second] = turned.real, turned.imag
+        return result
+
+    def attention(self, op, x):
+        ends = np.cumsum([len(span.tokens) for span in self.spans])
+        return np.vstack([self.attend(op, *pair) for pair in zip(self.spans, np.split(x, ends[:-1]), strict=True)])
+
+    def attend(self, op, span, x):
+        kv_heads, size = op.state.heads, op.state.head_size
+        positions = span.position + np.arange(len(x))
+        queries, keys, values = np.split(x.reshape(len(x), -1, size), [op.heads, op.heads + kv_heads], axis=1)
+        queries = self.rotate(op, self.normalize(op.query_norm, queries), positions)
+        keys = self.rotate(op, self.normalize(op.key_norm, keys), positions)
+
+        empty = np.zeros((PAGE_POSITIONS, 2, kv_heads, size), np.float16)
+        pages = [self.pages.setdefault((op.state, page), empty.copy()) for page in span.pages]
+        for position, key, value in zip(positions, keys, values, strict=True):
+            pages[position // PAGE_POSITIONS][position % PAGE_POSITIONS] = key, value
+        history = np.concatenate(pages)[: positions[-1] + 1].astype(np.float64)
+        keys, values = np.repeat(history, op.heads // kv_heads, axis=2).transpose(1, 2, 0, 3)
+
+        scores = op.scale * queries.swapaxes(0, 1) @ keys.swapaxes(1, 2)
+        scores[:, positions[:, None] < np.arange(len(history))] = -np.inf
+        return (softmax(scores) @ values).swapaxes(0, 1).reshape(len(x), -1)
+
+    def route(self, op, x):
+        """Indexes are held as numbers here, where a back end holds their int32 bits."""
+        probabilities = softmax(self.product(op.router, self.normalize(op.norm, x)))
+        chosen = np.sort(np.argsort(-probabilities, axis=1, kind="stable")[:, : op.used], axis=1)
+        shares = np.take_along_axis(probabilities, chosen, axis=1)
+        return np.hstack([chosen, shares / shares.sum(axis=1, keepdims=True) if op.normalize else shares])
+
+    def experts(self, op, x):
+        x = self.normalize(op.norm, x)
+        chosen, shares = np.hsplit(self.buffers[op.routing], 2)
+        result = self.buffers[op.output].copy()
+        for expert in np.unique(chosen).astype(int):
+            rows, slots = np.nonzero(chosen == expert)
+            gate, up = (self.product(weight, x[rows], expert) for weight in (op.gate, op.up))
+            down = self.product(op.down, GATES[op.activation](gate) * up, expert)
+            result[rows] += op.scale * shares[rows, slots, None] * down
+        return result

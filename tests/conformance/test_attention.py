@@ -1,0 +1,121 @@
+"""Rotary positions, paged state and attention against the reference."""
+
+import numpy as np
+import pytest
+
+from conformance.harness import assert_close, assert_same_bits, chunked, run_steps
+from conformance.reference import Reference
+from noria.engine.program import PAGE_POSITIONS, Attention, Buffer, RopeStyle, State
+from noria.engine.runtime import Span
+from noria.engine.synthetic import rope_frequencies
+
+# Keys and values are stored in half precision, and queries and probabilities may be rounded to it.
+TOLERANCE = 0.015
+
+
+def attention_program(sketch, n_tokens, heads, kv_heads, head_size, *, rotated=None, sharpness=2.0, **options):
+    """Scores vary enough that a few positions carry each head, so one wrong position shows."""
+    rows = sketch.random.normal(size=(n_tokens, (heads + 2 * kv_heads) * head_size))
+    sketch.add(
+        Attention(
+            input=sketch.feed(rows),
+            output=Buffer("attended", heads * head_size),
+            state=State("kv", kv_heads, head_size),
+            heads=heads,
+            rope_frequencies=rope_frequencies(rotated or head_size),
+            scale=sharpness * head_size**-0.5,
+            **{"rope_style": RopeStyle.HALVES} | options,
+        )
+    )
+    return sketch.program()
+
+
+def check(backend, program, steps, tolerance=TOLERANCE):
+    reference = Reference(program)
+    assert_close(backend.run(program, steps), np.vstack([reference.step(step) for step in steps]), tolerance)
+
+
+@pytest.mark.parametrize("head_size", [8, 16, 24, 40, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("style", RopeStyle, ids=lambda style: style.name.lower())
+def test_head_sizes(backend, sketch, head_size, style):
+    program = attention_program(sketch, 72, 4, 2, head_size, rope_style=style)
+    check(backend, program, chunked(range(72), [1, 1, 60, 1, 1, 1, 7]))
+
+
+@pytest.mark.parametrize(
+    ("group", "kv_heads"), [(1, 3), (2, 1), (3, 3), (4, 2), (5, 1), (7, 2), (8, 1), (12, 1), (16, 2)]
+)
+def test_query_groups(backend, sketch, group, kv_heads):
+    program = attention_program(sketch, 76, group * kv_heads, kv_heads, 64)
+    check(backend, program, chunked(range(76), [19, 51, 1, 5]))
+
+
+@pytest.mark.parametrize(("head_size", "rotated"), [(64, 32), (80, 20), (128, 2), (96, 90)])
+@pytest.mark.parametrize("style", RopeStyle, ids=lambda style: style.name.lower())
+def test_partial_rotation_with_a_magnitude(backend, sketch, head_size, rotated, style):
+    program = attention_program(sketch, 30, 2, 1, head_size, rotated=rotated, rope_style=style, rope_magnitude=1.2)
+    check(backend, program, chunked(range(30), [25, 1, 4]))
+
+
+@pytest.mark.parametrize("head_size", [24, 128])
+@pytest.mark.parametrize("norms", [["query_norm"], ["key_norm"], ["query_norm", "key_norm"]], ids="+".join)
+def test_head_norms(backend, sketch, head_size, norms):
+    options = {name: sketch.norm(head_size, epsilon=0.3) for name in norms}
+    check(backend, attention_program(sketch, 30, 4, 2, head_size, **options), chunked(range(30), [25, 1, 4]))
+
+
+def test_long_context_on_scattered_pages(backend, sketch):
+    program = attention_program(sketch, 700, 2, 1, 64)
+    pages = sketch.random.permutation(40)[:11].tolist()
+    check(backend, program, chunked(range(700), [601, 1, 38, 1, 16, 17, 26], pages))
+
+
+def test_far_positions(backend, sketch):
+    """One page, named over and over, stands for a long history."""
+    program = attention_program(sketch, 64, 2, 1, 64, sharpness=4)
+    history = [0] * 130
+    steps = chunked(range(64), [64]) + chunked(range(25), [1, 20, 4], [*history, 1], len(history) * PAGE_POSITIONS)
+    check(backend, program, steps, 3 * TOLERANCE)
+
+
+@pytest.mark.parametrize("sharpness", [0.01, 60])
+def test_flat_and_overflowing_scores(backend, sketch, sharpness):
+    """Scores in the hundreds overflow exp unless the maximum is taken out first."""
+    program = attention_program(sketch, 140, 2, 1, 64, sharpness=sharpness)
+    check(backend, program, chunked(range(140), [135, 1, 4]), max(TOLERANCE, sharpness / 300))
+
+
+def test_sequences_side_by_side(backend, sketch):
+    program = attention_program(sketch, 100, 6, 2, 32)
+    tables = [[9, 2, 5], [0, 7, 1], [3, 8, 4], [6, 11, 10]]
+    positions, steps = [0] * len(tables), []
+    for counts in (
+        [70, 3, 0, 1],
+        [1, 1, 1, 1],
+        [0, 60, 2, 64],
+        [1, 1, 1, 1],
+        [5, 0, 1, 9],
+        [1, 0, 0, 1],
+        [60, 1, 1, 0],
+    ):
+        steps.append([])
+        for sequence in sketch.random.permutation(np.flatnonzero(counts)):
+            count, tokens = counts[sequence], sketch.random.integers(0, 100, counts[sequence]).tolist()
+            steps[-1].append(Span(tokens, positions[sequence], tables[sequence], count))
+            positions[sequence] += count
+    check(backend, program, steps)
+
+
+def test_many_sequences_decode_on_a_shared_page(backend, sketch):
+    program = attention_program(sketch, 100, 4, 2, 64)
+    decodes = [[Span([64 + n + at], 64 + at, [0, 1 + n]) for n in range(21)] for at in range(2)]
+    check(backend, program, chunked(range(64), [64]) + decodes)
+
+
+def test_what_a_page_held_before_does_not_matter(backend, sketch):
+    program = attention_program(sketch, 70, 4, 2, 64)
+    steps = chunked(range(70), [1, 3, 30, 31, 1, 4])
+    with backend.open(program, steps) as runtime:
+        for page in range(2):
+            runtime.write_page(page, b"\xff" * runtime.page_bytes)  # NaN in every float format
+        assert_same_bits(run_steps(runtime, steps), backend.run(program, steps))
