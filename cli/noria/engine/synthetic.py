@@ -36,8 +36,8 @@ QUANT_TYPES = {
     "Q8_0": BlockScales(74, {0: 1}),
     "Q4_0": BlockScales(4.6, {0: 1}),
     "Q5_0": BlockScales(9.2, {0: 1}),
-    "Q4_K": BlockScales(264, {0: 1, 2: 8}),
-    "Q5_K": BlockScales(532, {0: 1, 2: 16}),
+    "Q4_K": BlockScales(264, {0: 1, 2: 7.5}),
+    "Q5_K": BlockScales(532, {0: 1, 2: 15.5}),
     "Q6_K": BlockScales(1366, {208: 1}),
 }
 TYPES = (*FLOAT_TYPES, *QUANT_TYPES)
