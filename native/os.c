@@ -1,5 +1,7 @@
 #include "os.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
@@ -7,8 +9,14 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#endif
+
+static size_t page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
+
 static size_t whole_pages(size_t size) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t page = page_size();
     return (size + page - (size > 0)) / page * page;
 }
 
@@ -28,6 +36,28 @@ void *os_reserve(size_t size) {
 void os_release(void *memory, size_t size) {
     if (memory) munmap(memory, whole_pages(size));
 }
+
+void os_discard(const void *memory, size_t size) {
+    uintptr_t start = whole_pages((uintptr_t)memory), end = ((uintptr_t)memory + size) / page_size() * page_size();
+    if (start >= end || madvise((void *)start, end - start, MADV_DONTNEED) == 0) return;
+    munlock((void *)start, end - start);
+    madvise((void *)start, end - start, MADV_DONTNEED);
+}
+
+bool os_populate(const void *memory, size_t size) {
+    size_t lead = (uintptr_t)memory % page_size();
+    void *start = (char *)memory - lead;
+    if (madvise(start, lead + size, MADV_POPULATE_READ) == 0) return true;
+    if (errno == EFAULT) return false;
+    madvise(start, lead + size, MADV_WILLNEED); /* before Linux 5.14 */
+    return true;
+}
+
+bool os_lock(const void *memory, size_t size) { return mlock2(memory, size, MLOCK_ONFAULT) == 0; }
+
+uint64_t os_physical_bytes(void) { return (uint64_t)sysconf(_SC_PHYS_PAGES) * page_size(); }
+
+int os_open_direct(const char *path) { return open(path, O_RDONLY | O_CLOEXEC | O_DIRECT); }
 
 void os_wait(uint32_t *word, uint32_t expected) { syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL, NULL, 0); }
 

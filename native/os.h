@@ -2,6 +2,7 @@
 #ifndef NORIA_OS_H
 #define NORIA_OS_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -15,6 +16,16 @@ enum { HUGE_PAGE_BYTES = 2 << 20 };
  * NULL if there is none. */
 void *os_reserve(size_t size);
 void os_release(void *memory, size_t size);
+
+/* Gives back the whole pages inside a range, locked or not. */
+void os_discard(const void *memory, size_t size);
+/* Reads in a range of a mapped file and fills its page tables. False if the file cannot supply it. */
+bool os_populate(const void *memory, size_t size);
+/* Keeps a range in memory from when each page is first touched. False, with errno, if refused. */
+bool os_lock(const void *memory, size_t size);
+uint64_t os_physical_bytes(void);
+/* Opens a file for reads that bypass the page cache; -1 if refused. */
+int os_open_direct(const char *path);
 
 /* Sleeps while `*word` is `expected`; may return early. */
 void os_wait(uint32_t *word, uint32_t expected);

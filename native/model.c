@@ -1,0 +1,100 @@
+/* A model's life: opening, pages and closing. Steps are in executor.c. */
+#include "model.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "error.h"
+
+static bool copy_text(const char **text, const char *source) { return !source || (*text = strdup(source)); }
+
+static noria_status copy_inputs(noria_model *m, const noria_program *program, const noria_settings *settings,
+                                noria_error *error) {
+    m->settings = *settings;
+    m->settings.cpu_tier = m->settings.gpu_plugin = NULL;
+    if (!settings->control) m->settings.control = &m->own_control;
+    m->program = program_copy(program);
+    m->vocabulary = program_vocabulary(program);
+    if (settings->profile) m->profile = calloc((size_t)program->n_ops, sizeof *m->profile);
+    bool copied = m->program && (m->profile || !settings->profile) &&
+                  copy_text(&m->settings.cpu_tier, settings->cpu_tier) &&
+                  copy_text(&m->settings.gpu_plugin, settings->gpu_plugin);
+    return copied ? NORIA_OK : out_of_memory(error);
+}
+
+static noria_status load(noria_model *m, const noria_program *program, const noria_settings *settings,
+                         noria_error *error) {
+    TRY(program_validate(program, error));
+    TRY(settings_validate(settings, error));
+    TRY(copy_inputs(m, program, settings, error));
+    bool streams_on[N_PLACES] = {false, false};
+    TRY(schedule_build(m->program, streams_on, &m->plan, error));
+    TRY(store_open(m->program, &m->settings, &m->plan, &m->notices, &m->store, error));
+    backend_setup setup = {.program = m->program,
+                           .settings = &m->settings,
+                           .store = m->store,
+                           .carried = m->plan.carried,
+                           .streamed = m->plan.streamed,
+                           .profile = m->profile};
+    for (int place = 0; place < N_PLACES; place++)
+        if (m->plan.runs_on[place]) TRY(device_open(&m->devices[place], place, setup, error));
+    TRY(store_finish_load(m->store, error));
+    return is_cancelled(m->settings.control) ? NORIA_CANCELLED : NORIA_OK;
+}
+
+noria_model *noria_model_open(const noria_program *program, const noria_settings *settings, noria_error *error) {
+    noria_model *m = calloc(1, sizeof *m);
+    noria_status status = m ? load(m, program, settings, error) : out_of_memory(error);
+    if (status == NORIA_OK) return m;
+    if (status == NORIA_CANCELLED) fail(error, "cancelled");
+    noria_model_close(m);
+    return NULL;
+}
+
+void noria_model_close(noria_model *m) {
+    if (!m) return;
+    for (int place = 0; place < N_PLACES; place++) device_close(&m->devices[place]);
+    store_close(m->store);
+    schedule_free(&m->plan);
+    free((char *)m->settings.cpu_tier);
+    free((char *)m->settings.gpu_plugin);
+    free(m->profile);
+    free(m->program);
+    free(m);
+}
+
+/* A page is the CPU's part followed by the GPU's. */
+static size_t page_part_bytes(const device *d) { return d->instance ? d->api->page_bytes(d->instance) : 0; }
+
+uint64_t noria_model_page_bytes(const noria_model *m) {
+    return page_part_bytes(&m->devices[NORIA_ON_CPU]) + page_part_bytes(&m->devices[NORIA_ON_GPU]);
+}
+
+static noria_status check_page(const noria_model *m, int32_t page, noria_error *error) {
+    if (page >= 0 && page < m->settings.max_pages) return NORIA_OK;
+    return fail(error, "page %d is outside the pool of %d pages", page, m->settings.max_pages);
+}
+
+noria_status noria_model_read_page(noria_model *m, int32_t page, void *out, noria_error *error) {
+    TRY(check_page(m, page, error));
+    for (device *d = m->devices; d < m->devices + N_PLACES; d++) {
+        if (page_part_bytes(d)) TRY(d->api->read_page(d->instance, page, out, error));
+        out = (char *)out + page_part_bytes(d);
+    }
+    return NORIA_OK;
+}
+
+noria_status noria_model_write_page(noria_model *m, int32_t page, const void *data, noria_error *error) {
+    TRY(check_page(m, page, error));
+    for (device *d = m->devices; d < m->devices + N_PLACES; d++) {
+        if (page_part_bytes(d)) TRY(d->api->write_page(d->instance, page, data, error));
+        data = (const char *)data + page_part_bytes(d);
+    }
+    return NORIA_OK;
+}
+
+noria_stats noria_model_stats(const noria_model *m) { return m->stats; }
+
+const double *noria_model_profile(const noria_model *m) { return m->profile; }
+
+const char *noria_model_notice(noria_model *m) { return notice_take(&m->notices); }

@@ -1,0 +1,271 @@
+/* Back ends trust a program, so every index, shape and type in it is checked here. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "error.h"
+#include "program.h"
+#include "weights.h"
+
+/* Small enough that no size in bytes overflows 64 bits, and no width 32. */
+enum { MAX_DIMENSION = 1 << 22, MAX_EXPERTS = 1 << 16, MAX_ITEMS = 1 << 20, MAX_THREADS = 1024, ANY = -1 };
+
+/* What a buffer holds: nothing yet, values, or (if positive) a routing over that many experts. */
+enum { UNDEFINED = 0, VALUES = -1 };
+
+typedef struct {
+    const noria_program *program;
+    int32_t *contents; /* per buffer */
+    bool *state_taken;
+    int32_t op;
+    noria_error *error;
+} checker;
+
+#define REQUIRE(c, condition, format, ...)                                                                 \
+    do {                                                                                                   \
+        if (!(condition))                                                                                  \
+            return fail((c)->error, "operation %d of the program " format, (c)->op, ##__VA_ARGS__); \
+    } while (0)
+
+static bool within(int64_t value, int64_t least, int64_t most) { return value >= least && value <= most; }
+static bool indexes(int32_t index, int32_t count) { return index >= 0 && index < count; }
+
+static noria_status check_weight(const noria_program *p, const noria_weight *w, noria_error *error) {
+    if (!w->name) return fail(error, "a weight of the program has no name");
+    if (!block_values(w->type)) {
+        const char *type = noria_type_name(w->type);
+        if (type) return fail(error, "tensor %s has type %s, which is not supported", w->name, type);
+        return fail(error, "tensor %s has the unknown type %u", w->name, w->type);
+    }
+    if (!within(w->columns, 1, MAX_DIMENSION) || !within(w->rows, 1, MAX_DIMENSION) ||
+        !within(w->experts, 1, MAX_EXPERTS))
+        return fail(error, "tensor %s has the unsupported shape %d x %d x %d", w->name, w->columns, w->rows,
+                    w->experts);
+    if (w->columns % block_values(w->type))
+        return fail(error, "tensor %s has rows of %d values, which is not a whole number of blocks of %d", w->name,
+                    w->columns, block_values(w->type));
+    if (w->file == NORIA_NONE)
+        return w->values && w->type == TYPE_F32 ? NORIA_OK
+                                                : fail(error, "tensor %s has neither a file nor F32 values", w->name);
+    if (!indexes(w->file, p->n_files)) return fail(error, "tensor %s is in a file that is not listed", w->name);
+    if (w->offset % (w->type == TYPE_F32 ? 4 : 2)) return fail(error, "tensor %s is not aligned in its file", w->name);
+    return NORIA_OK;
+}
+
+static noria_status check_state(const noria_state *s, noria_error *error) {
+    if (s->kind != NORIA_STATE_PAGED_KV || s->type != TYPE_F16)
+        return fail(error, "the program has a state of an unsupported kind or type");
+    if (!within(s->head_size, 8, NORIA_MAX_HEAD_SIZE) || s->head_size % 8)
+        return fail(error, "a head size of %d is not supported; it must be a multiple of 8, up to %d", s->head_size,
+                    NORIA_MAX_HEAD_SIZE);
+    if (!within(s->heads, 1, MAX_DIMENSION / s->head_size))
+        return fail(error, "%d key and value heads are not supported", s->heads);
+    return NORIA_OK;
+}
+
+static noria_status check_tables(const noria_program *p, noria_error *error) {
+    if (!within(p->n_files, 0, MAX_ITEMS) || !within(p->n_weights, 0, MAX_ITEMS) ||
+        !within(p->n_states, 0, MAX_ITEMS) || !within(p->n_buffers, 1, MAX_ITEMS) || !within(p->n_ops, 1, MAX_ITEMS))
+        return fail(error, "the program is empty or too large");
+    if ((p->n_files && !p->files) || (p->n_weights && !p->weights) || (p->n_states && !p->states) || !p->buffers ||
+        !p->ops)
+        return fail(error, "the program lacks one of its tables");
+    for (int32_t i = 0; i < p->n_files; i++)
+        if (!p->files[i]) return fail(error, "file %d of the program has no path", i);
+    for (int32_t i = 0; i < p->n_weights; i++) TRY(check_weight(p, &p->weights[i], error));
+    for (int32_t i = 0; i < p->n_states; i++) TRY(check_state(&p->states[i], error));
+    for (int32_t i = 0; i < p->n_buffers; i++)
+        if (!within(p->buffers[i].width, 1, MAX_DIMENSION))
+            return fail(error, "buffer %d of the program has the unsupported width %d", i, p->buffers[i].width);
+    return NORIA_OK;
+}
+
+static const noria_weight *weight_of(const checker *c, int32_t index) { return &c->program->weights[index]; }
+static const noria_buffer *buffer_of(const checker *c, int32_t index) { return &c->program->buffers[index]; }
+
+static noria_status expect_shape(checker *c, int32_t weight, int32_t columns, int32_t rows, int32_t experts) {
+    REQUIRE(c, indexes(weight, c->program->n_weights), "names a weight that does not exist");
+    const noria_weight *w = weight_of(c, weight);
+    if (columns == ANY) columns = w->columns;
+    if (rows == ANY) rows = w->rows;
+    if (experts == ANY) experts = w->experts;
+    if (w->columns == columns && w->rows == rows && w->experts == experts) return NORIA_OK;
+    return fail(c->error, "tensor %s has the shape %d x %d x %d where the model needs %d x %d x %d", w->name,
+                w->columns, w->rows, w->experts, columns, rows, experts);
+}
+
+static noria_status expect_optional_vector(checker *c, int32_t weight, int32_t length) {
+    if (weight == NORIA_NONE) return NORIA_OK;
+    TRY(expect_shape(c, weight, length, 1, 1));
+    const noria_weight *w = weight_of(c, weight);
+    return w->type == TYPE_F32 ? NORIA_OK : fail(c->error, "tensor %s is a vector, so it must be F32", w->name);
+}
+
+static noria_status expect_norm(checker *c, noria_norm norm, int32_t length) {
+    if (norm.weight == NORIA_NONE) return NORIA_OK;
+    TRY(expect_optional_vector(c, norm.weight, length));
+    if (isfinite(norm.epsilon) && norm.epsilon >= 0) return NORIA_OK;
+    return fail(c->error, "the norm of %s has the epsilon %g", weight_of(c, norm.weight)->name, norm.epsilon);
+}
+
+static noria_status expect_width(checker *c, int32_t buffer, int64_t width) {
+    int32_t actual = buffer_of(c, buffer)->width;
+    REQUIRE(c, actual == width, "needs buffer %d to hold %lld values a row, not %d", buffer, (long long)width, actual);
+    return NORIA_OK;
+}
+
+static noria_status expect_finite(checker *c, float scale) {
+    REQUIRE(c, isfinite(scale), "has a scale that is not finite");
+    return NORIA_OK;
+}
+
+static noria_status check_embed(checker *c, const noria_op *op) {
+    REQUIRE(c, !buffer_of(c, op->output)->outputs_only, "embeds into a buffer of outputs");
+    TRY(expect_shape(c, op->embed.table, buffer_of(c, op->output)->width, ANY, 1));
+    return expect_finite(c, op->embed.scale);
+}
+
+static noria_status check_matmul(checker *c, const noria_op *op) {
+    const noria_matmul *m = &op->matmul;
+    int32_t columns = buffer_of(c, op->input)->width, output = buffer_of(c, op->output)->width;
+    bool gated = m->gate != NORIA_NO_GATE;
+    REQUIRE(c, within(m->gate, NORIA_NO_GATE, NORIA_GELU), "has an unknown gate");
+    REQUIRE(c, gated ? m->n_parts == 2 : within(m->n_parts, 1, NORIA_MAX_PARTS), "has %d matrices", m->n_parts);
+    TRY(expect_norm(c, m->norm, columns));
+    int64_t width = 0;
+    for (int32_t i = 0; i < m->n_parts; i++) {
+        TRY(expect_shape(c, m->weights[i], columns, gated || m->n_parts == 1 ? output : ANY, 1));
+        int32_t rows = weight_of(c, m->weights[i])->rows;
+        TRY(expect_optional_vector(c, m->biases[i], rows));
+        width += rows;
+    }
+    if (!gated && width != output)
+        return fail(c->error, "tensor %s and its neighbours have %lld rows where the model needs %d",
+                    weight_of(c, m->weights[0])->name, (long long)width, output);
+    return expect_finite(c, m->scale);
+}
+
+static noria_status check_attention(checker *c, const noria_op *op) {
+    const noria_attention *a = &op->attention;
+    REQUIRE(c, !buffer_of(c, op->input)->outputs_only, "attends over a buffer of outputs");
+    REQUIRE(c, indexes(a->state, c->program->n_states), "names a state that does not exist");
+    REQUIRE(c, !c->state_taken[a->state], "shares its state with an earlier one");
+    c->state_taken[a->state] = true;
+    const noria_state *state = &c->program->states[a->state];
+    REQUIRE(c, a->heads > 0 && a->heads % state->heads == 0, "cannot share %d key and value heads among %d query heads",
+            state->heads, a->heads);
+    TRY(expect_width(c, op->input, (a->heads + 2 * (int64_t)state->heads) * state->head_size));
+    TRY(expect_width(c, op->output, (int64_t)a->heads * state->head_size));
+    TRY(expect_norm(c, a->query_norm, state->head_size));
+    TRY(expect_norm(c, a->key_norm, state->head_size));
+    TRY(expect_optional_vector(c, a->rope_frequencies, ANY));
+    REQUIRE(c, a->rope_frequencies == NORIA_NONE || 2 * weight_of(c, a->rope_frequencies)->columns <= state->head_size,
+            "rotates more values than a head of %d holds", state->head_size);
+    REQUIRE(c, within(a->rope_style, NORIA_ROPE_PAIRS, NORIA_ROPE_HALVES), "has an unknown rope style");
+    TRY(expect_finite(c, a->rope_magnitude));
+    return expect_finite(c, a->scale);
+}
+
+static noria_status check_route(checker *c, const noria_op *op) {
+    const noria_route *r = &op->route;
+    int32_t columns = buffer_of(c, op->input)->width;
+    TRY(expect_norm(c, r->norm, columns));
+    TRY(expect_shape(c, r->router, columns, ANY, 1));
+    const noria_weight *router = weight_of(c, r->router);
+    if (!within(r->used, 1, NORIA_MAX_USED_EXPERTS) || r->used > router->rows || router->rows > MAX_EXPERTS)
+        return fail(c->error, "tensor %s cannot route to %d of %d experts (at most %d are supported)", router->name,
+                    r->used, router->rows, NORIA_MAX_USED_EXPERTS);
+    return expect_width(c, op->output, 2 * r->used);
+}
+
+static noria_status expect_routing(checker *c, const noria_op *op, int32_t buffer) {
+    REQUIRE(c, indexes(buffer, c->program->n_buffers) && c->contents[buffer] > 0, "needs a buffer that a route wrote");
+    REQUIRE(c, buffer_of(c, buffer)->outputs_only == buffer_of(c, op->input)->outputs_only,
+            "has a routing for other rows than its input's");
+    return NORIA_OK;
+}
+
+static noria_status check_experts(checker *c, const noria_op *op) {
+    const noria_experts *e = &op->experts;
+    int32_t columns = buffer_of(c, op->input)->width;
+    TRY(expect_routing(c, op, e->routing));
+    if (e->lookahead != NORIA_NONE) TRY(expect_routing(c, op, e->lookahead));
+    REQUIRE(c, within(e->activation, NORIA_SILU, NORIA_GELU), "has an unknown activation");
+    TRY(expect_norm(c, e->norm, columns));
+    int32_t experts = c->contents[e->routing];
+    TRY(expect_shape(c, e->gate, columns, ANY, experts));
+    int32_t hidden = weight_of(c, e->gate)->rows;
+    TRY(expect_shape(c, e->up, columns, hidden, experts));
+    TRY(expect_shape(c, e->down, hidden, buffer_of(c, op->output)->width, experts));
+    return expect_finite(c, e->scale);
+}
+
+static noria_status check_select(checker *c, const noria_op *op) {
+    REQUIRE(c, !buffer_of(c, op->input)->outputs_only && buffer_of(c, op->output)->outputs_only,
+            "must select from a buffer of rows into a buffer of outputs");
+    return expect_width(c, op->output, buffer_of(c, op->input)->width);
+}
+
+static noria_status check_buffers(checker *c, const noria_op *op) {
+    REQUIRE(c, indexes(op->output, c->program->n_buffers), "writes a buffer that does not exist");
+    if (op->kind == NORIA_OP_EMBED) return NORIA_OK;
+    REQUIRE(c, indexes(op->input, c->program->n_buffers), "reads a buffer that does not exist");
+    REQUIRE(c, op->input != op->output || op->kind == NORIA_OP_EXPERTS, "writes the buffer that it reads");
+    REQUIRE(c, c->contents[op->input] != UNDEFINED, "reads buffer %d, which holds nothing", op->input);
+    if (op->kind == NORIA_OP_SELECT) return NORIA_OK;
+    REQUIRE(c, c->contents[op->input] == VALUES, "computes with a routing");
+    REQUIRE(c, buffer_of(c, op->input)->outputs_only == buffer_of(c, op->output)->outputs_only,
+            "mixes a buffer of rows with a buffer of outputs");
+    bool adds = op->kind == NORIA_OP_EXPERTS || (op->kind == NORIA_OP_MATMUL && op->matmul.accumulate);
+    REQUIRE(c, !adds || c->contents[op->output] == VALUES, "adds to buffer %d, which holds no values", op->output);
+    return NORIA_OK;
+}
+
+static noria_status check_op(checker *c, const noria_op *op) {
+    static noria_status (*const checks[])(checker *, const noria_op *) = {
+        [NORIA_OP_EMBED] = check_embed, [NORIA_OP_MATMUL] = check_matmul,   [NORIA_OP_ATTENTION] = check_attention,
+        [NORIA_OP_ROUTE] = check_route, [NORIA_OP_EXPERTS] = check_experts, [NORIA_OP_SELECT] = check_select,
+    };
+    REQUIRE(c, indexes((int32_t)op->kind, sizeof checks / sizeof *checks), "is of an unknown kind");
+    REQUIRE(c, indexes((int32_t)op->place, N_PLACES), "has an unknown place");
+    TRY(check_buffers(c, op));
+    TRY(checks[op->kind](c, op));
+
+    if (op->kind == NORIA_OP_ATTENTION) c->contents[op->input] = UNDEFINED;
+    c->contents[op->output] = op->kind == NORIA_OP_ROUTE    ? weight_of(c, op->route.router)->rows
+                              : op->kind == NORIA_OP_SELECT ? c->contents[op->input]
+                                                            : VALUES;
+    return NORIA_OK;
+}
+
+static noria_status check_ops(checker *c) {
+    const noria_program *p = c->program;
+    for (c->op = 0; c->op < p->n_ops; c->op++) TRY(check_op(c, &p->ops[c->op]));
+    if (buffer_of(c, p->ops[p->n_ops - 1].output)->outputs_only) return NORIA_OK;
+    return fail(c->error, "the program's last operation must write a buffer of outputs");
+}
+
+noria_status program_validate(const noria_program *program, noria_error *error) {
+    TRY(check_tables(program, error));
+    checker c = {.program = program,
+                 .contents = calloc((size_t)program->n_buffers, sizeof(int32_t)),
+                 .state_taken = calloc((size_t)program->n_states + 1, sizeof(bool)),
+                 .error = error};
+    noria_status status = c.contents && c.state_taken ? check_ops(&c) : out_of_memory(error);
+    free(c.contents);
+    free(c.state_taken);
+    return status;
+}
+
+noria_status settings_validate(const noria_settings *s, noria_error *error) {
+    if (!within(s->threads, 1, MAX_THREADS))
+        return fail(error, "%d threads are not supported; use 1 to %d", s->threads, MAX_THREADS);
+    if (!within(s->max_rows, 1, MAX_ITEMS) || !within(s->max_outputs, 1, MAX_ITEMS) ||
+        !within(s->max_sequences, 1, MAX_ITEMS))
+        return fail(error, "a step's rows, outputs and sequences must each be limited to between 1 and %d", MAX_ITEMS);
+    if (!within(s->max_pages, 1, INT32_MAX / NORIA_PAGE_POSITIONS))
+        return fail(error, "a pool of %d pages is not supported", s->max_pages);
+    if (!within(s->load_mode, NORIA_LOAD_MAPPED, NORIA_LOAD_DIRECT) ||
+        !within(s->repack, NORIA_REPACK_AUTO, NORIA_REPACK_OFF))
+        return fail(error, "the settings have an unknown load or repack mode");
+    return NORIA_OK;
+}
