@@ -69,6 +69,10 @@ typedef struct {
 
     /* The rest is NULL on the CPU, which computes from host memory and returns when it is done. */
     noria_status (*describe)(int32_t index, noria_gpu *out, noria_error *error);
+    /* As `read_buffer`, but shows only the index of each row's largest value: the lowest on a tie, and
+     * NORIA_NONE for a row that holds a NaN. */
+    noria_status (*read_largest)(backend *b, int32_t buffer, int32_t n_rows, const int32_t **indexes,
+                                 noria_error *error);
     /* Device memory for `count` slots, each large enough for any streamed expert. Called once. */
     size_t (*slot_bytes)(const backend *b);
     noria_status (*reserve_slots)(backend *b, int32_t count, noria_error *error);
