@@ -26,5 +26,6 @@ MULTIPLIERS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
-GRANITE = Family("granite", build, RopeStyle.PAIRS, ("granite",), MULTIPLIERS)
-GRANITE_MOE = Family("granitemoe", build, RopeStyle.PAIRS, ("granitemoe",), MULTIPLIERS)
+DEFAULTS = dict.fromkeys(MULTIPLIERS, 1.0)
+GRANITE = Family("granite", build, RopeStyle.PAIRS, {"granite": DEFAULTS}, MULTIPLIERS)
+GRANITE_MOE = Family("granitemoe", build, RopeStyle.PAIRS, {"granitemoe": DEFAULTS}, MULTIPLIERS)

@@ -16,4 +16,9 @@ def build(model: Decoder) -> None:
     model.head()
 
 
-LLAMA = Family("llama", build, RopeStyle.PAIRS, ("llama", "mistral", "mixtral"))
+MODEL_TYPES: dict[str, dict[str, float]] = {
+    "llama": {},
+    "mistral": {"use_sliding_window": True, "sliding_window": 4096},
+    "mixtral": {"use_sliding_window": True, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
+}
+LLAMA = Family("llama", build, RopeStyle.PAIRS, MODEL_TYPES)

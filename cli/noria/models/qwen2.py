@@ -13,4 +13,4 @@ def build(model: Decoder) -> None:
     model.head()
 
 
-QWEN2 = Family("qwen2", build, RopeStyle.HALVES, ("qwen2",))
+QWEN2 = Family("qwen2", build, RopeStyle.HALVES, {"qwen2": {}})

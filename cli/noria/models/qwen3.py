@@ -16,5 +16,5 @@ def build(model: Decoder) -> None:
     model.head()
 
 
-QWEN3 = Family("qwen3", build, RopeStyle.HALVES, ("qwen3",))
-QWEN3_MOE = Family("qwen3moe", build, RopeStyle.HALVES, ("qwen3_moe",))
+QWEN3 = Family("qwen3", build, RopeStyle.HALVES, {"qwen3": {"head_dim": 128}})
+QWEN3_MOE = Family("qwen3moe", build, RopeStyle.HALVES, {"qwen3_moe": {"norm_topk_prob": False}})
