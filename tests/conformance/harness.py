@@ -4,14 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gpu_plugins import plugin_names, plugin_path
 from noria.engine.program import PAGE_POSITIONS, Buffer, Embed, Place, Program, Select
 from noria.engine.runtime import NARROW_ROWS, Repack, Runtime, Settings, Span, cpu_tiers
 from noria.engine.synthetic import RandomWeights
-
-try:
-    from gpu_plugins import plugin_names, plugin_path
-except ImportError:
-    plugin_names = list
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from noria.models.rope import read_rope
 from noria.models.source import Source
 
 TOKEN_TABLE = "token_embd.weight"
+SOFTMAX_GATING = 1
 
 
 class Decoder:
@@ -42,6 +43,11 @@ class Decoder:
         self.head_size = source.count("attention.key_length", self.width // self.heads, most=lib.NORIA_MAX_HEAD_SIZE)
         if source.count("attention.value_length", self.head_size) != self.head_size:
             source.refuse("attention.value_length", f"the key length, {self.head_size}")
+        if (
+            source.setting("attention.sliding_window", 0) != 0
+            and source.count("attention.sliding_window") < self.context_length
+        ):
+            source.refuse("attention.sliding_window", "absent or the whole context: this family has no windows")
         self.rope = read_rope(source, rope_style, self.head_size, self.context_length)
         self.has_experts = source.setting("expert_count", 0) != 0
         self.residual_scale = 1.0
@@ -99,6 +105,8 @@ class Decoder:
     def experts(self, activation: Gate = Gate.SILU) -> None:
         count = self.source.count("expert_count")
         size = self._expert_size()
+        if self.source.setting("expert_gating_func", SOFTMAX_GATING) != SOFTMAX_GATING:
+            self.source.refuse("expert_gating_func", f"{SOFTMAX_GATING}, softmax")
         routing = self._route("routing", self._layer)
         lookahead = self._route("lookahead", self._layer + 1) if self._lookahead and not self._is_last_layer else None
         self._emit(
