@@ -270,7 +270,7 @@ typedef struct {
 } noria_sampling;
 
 /* Picks the token that follows `history`. The draw depends on the seed and n_history alone.
- * `scratch` has room for n_logits scores. Fails on a NaN or where every token is ruled out. */
+ * `scratch` has room for 2 * n_logits scores. Fails on a NaN or where every token is ruled out. */
 noria_status noria_sample(const float *logits, int32_t n_logits, const noria_sampling *sampling,
                           const int32_t *history, int32_t n_history, noria_score *scratch, int32_t *token,
                           noria_error *error);
