@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,12 +16,16 @@ def cache_folder(*parts: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "noria", *parts)
 
 
-def _open_locked(path: Path, mode: int) -> int:
+def _open_locked(path: Path, mode: int, waiting: Callable[[], None]) -> int:
     """Create or open the file and wait for its lock. The previous holder may rename or remove it meanwhile."""
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                waiting()
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
             if os.path.samestat(os.fstat(descriptor), os.lstat(path)):
                 return os.dup(descriptor)
         except FileNotFoundError:
@@ -31,9 +35,9 @@ def _open_locked(path: Path, mode: int) -> int:
 
 
 @contextmanager
-def locked(path: Path, mode: int = 0o666) -> Iterator[int]:
+def locked(path: Path, mode: int = 0o666, waiting: Callable[[], None] = lambda: None) -> Iterator[int]:
     """Hold a file that exists only for the block, against other processes. A dead holder's lock is free."""
-    descriptor = _open_locked(path, mode)
+    descriptor = _open_locked(path, mode, waiting)
     try:
         yield descriptor
     finally:
