@@ -233,6 +233,9 @@ typedef struct {
 const char *noria_cpu_tier(int32_t index);
 noria_status noria_gpu_describe(const char *plugin, int32_t index, noria_gpu *out, noria_error *error);
 
+/* The host memory that the expert cache spends on one of an expert's matrices. */
+uint64_t noria_slot_bytes(uint64_t matrix_bytes);
+
 /* Validates and copies the program, and makes its weights ready. */
 noria_model *noria_model_open(const noria_program *program, const noria_settings *settings, noria_error *error);
 void noria_model_close(noria_model *model);
