@@ -1,0 +1,121 @@
+#!/usr/bin/env python3
+"""Compare Noria's token ids and perplexity with transformers' and llama.cpp's, on real weights.
+
+F32, F16, BF16 and Q8_0 files are held to transformers in float32 on the original checkpoint. Any other file is held to
+llama.cpp on that same file. Needs torch, transformers and llama-cpp-python. Exits with 1 if a limit is passed.
+"""
+
+import argparse
+import functools
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+from gguf import LlamaFileType
+from numpy.typing import NDArray
+
+from noria.files.gguf_reader import ModelFile
+
+Model = Callable[[list[int]], NDArray[np.float32]]  # a window's tokens to each one's logits
+
+TRANSFORMERS_LIMITS = {"F32": 0.002, "F16": 0.002, "BF16": 0.002, "Q8_0": 0.01}  # either way
+LLAMA_CPP_LIMIT = 0.01  # worse only
+
+
+def noria(command: str, model: Path, text: str, *options: str) -> Any:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(text.encode())
+        file.flush()
+        arguments = [sys.executable, "-m", "noria", command, "-m", str(model), "-f", file.name, "--json", *options]
+        return json.loads(subprocess.run(arguments, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def transformers_model(checkpoint: str, threads: int) -> Model:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(threads)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32).requires_grad_(False)
+    return lambda window: np.asarray(model(torch.tensor([window])).logits[0])
+
+
+def llama_cpp_model(path: Path, context: int, threads: int) -> Model:
+    from llama_cpp import Llama
+
+    model = Llama(str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads, logits_all=True, verbose=False)
+
+    def logits(window: list[int]) -> NDArray[np.float32]:
+        model.reset()
+        model.eval(window)
+        return np.asarray(model.scores[: len(window)])
+
+    return logits
+
+
+def perplexity(model: Model, windows: list[list[int]]) -> float:
+    losses = []
+    for window in windows:
+        for logits, following in zip(model(window), window[1:], strict=False):
+            shifted = logits.astype(np.float64) - logits.max()
+            losses.append(math.log(np.exp(shifted).sum()) - shifted[following])
+    return math.exp(np.mean(losses))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", help="the Hugging Face repository or folder that the files were made from")
+    parser.add_argument("files", type=Path, nargs="+", metavar="GGUF")
+    parser.add_argument("-f", "--file", type=Path, help="UTF-8 text (default: Python's language reference, from pydoc)")
+    parser.add_argument("-c", "--context", type=int, default=512, help="tokens in a window")
+    parser.add_argument("--windows", type=int, default=8, help="how many windows to score")
+    parser.add_argument("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
+    return parser.parse_args()
+
+
+def main() -> None:
+    from transformers import AutoTokenizer
+
+    options = parse_arguments()
+    text = options.file.read_bytes().decode() if options.file else "".join(topics[name] for name in sorted(topics))
+    tokenizer = AutoTokenizer.from_pretrained(options.checkpoint)
+    encoding = tokenizer(text, return_offsets_mapping=True, verbose=False)
+    scored_text = text[: encoding.offset_mapping[: options.windows * options.context][-1][1]]
+    ids = tokenizer(scored_text, verbose=False).input_ids
+    windows = [ids[start : start + options.context] for start in range(0, len(ids), options.context)]
+    n_scored = len(ids) - len(windows)
+    exact = functools.cache(lambda: perplexity(transformers_model(options.checkpoint, options.threads), windows))
+
+    print(f"{len(encoding.input_ids)} token ids compared, {n_scored} tokens scored\n")
+    print("| File | Token ids | Noria | Reference | Difference | Within limit |\n|---|---|---|---|---|---|")
+    passed = True
+    for path in options.files:
+        same_ids = noria("tokenize", path, text)["ids"] == encoding.input_ids
+        ours = noria("perplexity", path, scored_text, "-c", str(options.context), "-t", str(options.threads))
+        if ours["tokens"] != n_scored:
+            sys.exit(f"{path}: Noria scored {ours['tokens']} tokens, and the reference {n_scored}")
+        file_type = LlamaFileType(ModelFile.open(path).metadata.require("general.file_type", int))
+        if limit := TRANSFORMERS_LIMITS.get(file_type.name.partition("_")[2]):
+            name, theirs = "transformers", exact()
+            within = abs(ours["perplexity"] / theirs - 1) <= limit
+        else:
+            name, theirs = "llama.cpp", perplexity(llama_cpp_model(path, options.context, options.threads), windows)
+            within = ours["perplexity"] / theirs - 1 <= LLAMA_CPP_LIMIT
+        passed &= same_ids and within
+        print(
+            f"| {path.stem} | {'same' if same_ids else 'DIFFERENT'} | {ours['perplexity']:.4f} | {name} {theirs:.4f} "
+            f"| {ours['perplexity'] / theirs - 1:+.3%} | {'yes' if within else 'NO'} |",
+            flush=True,
+        )
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()
