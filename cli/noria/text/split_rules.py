@@ -45,9 +45,9 @@ _DEEPSEEK3 = (
 )
 _DEEPSEEK_LLM = (
     r"[\r\n]",
-    # Cased letters, less the mathematical alphabets and those that Unicode gained after version 13.
-    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&\p{Age=13.0}&&[^\u10d0-\u10ff\u1c80-\u1c88\u2d00-\u2d2d\ua790-\uab6f"
-    r"\x{16e40}-\x{1d7ff}]]+",
+    # The publisher lists the cased letters, less a few alphabets.
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
+    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}]]+",
     r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"(?<!\s)\s++\z",
     _EAST_ASIAN,
