@@ -86,15 +86,15 @@ def read_gguf(metadata: Metadata, notify: Notify) -> tuple[Vocabulary, PlainEnco
     return vocabulary, Merger(vocabulary, merges, word_splitter(rule), rule.whole_words)
 
 
-def _components(stage: Any) -> list[dict[str, Any]]:
+def components(stage: Any) -> list[dict[str, Any]]:
     """A tokenizer.json stage and every stage nested in it."""
     if isinstance(stage, list):
-        return [component for item in stage for component in _components(item)]
-    return [stage, *_components(list(stage.values()))] if isinstance(stage, dict) else []
+        return [component for item in stage for component in components(item)]
+    return [stage, *components(list(stage.values()))] if isinstance(stage, dict) else []
 
 
-def read_json(path: Path, metadata: Metadata) -> tuple[Vocabulary, PlainEncoder]:
-    """The file's own pipeline encodes. Which tokens begin and end a text still comes from the model."""
+def load_json(path: Path) -> tuple[dict[str, Any], Vocabulary]:
+    """A tokenizer.json, checked and parsed, and its tokens. Ids that it skips are unused and have no name."""
     try:
         description = json.loads(path.read_bytes())
         whole = tokenizers.Tokenizer.from_str(json.dumps(description))
@@ -113,11 +113,18 @@ def read_json(path: Path, metadata: Metadata) -> tuple[Vocabulary, PlainEncoder]
     for token, entry in added.items():
         types[token] = TokenType.CONTROL if entry.special else TokenType.USER_DEFINED
 
-    stages = _components([description.get("pre_tokenizer"), description.get("decoder")])
+    stages = components([description.get("pre_tokenizer"), description.get("decoder")])
     vocabulary = Vocabulary(tokens, types, any(stage.get("type") == "ByteLevel" for stage in stages))
-    vocabulary.adds_bos = _adds_bos(metadata)
     vocabulary.strips_before = frozenset(token for token, entry in added.items() if entry.lstrip)
     vocabulary.strips_after = frozenset(token for token, entry in added.items() if entry.rstrip)
+    return description, vocabulary
+
+
+def read_json(path: Path, metadata: Metadata) -> tuple[Vocabulary, PlainEncoder]:
+    """The file's own pipeline encodes. Which tokens begin and end a text still comes from the model."""
+    description, vocabulary = load_json(path)
+    tokens, ids, size = vocabulary.tokens, vocabulary.ids, len(vocabulary.tokens)
+    vocabulary.adds_bos = _adds_bos(metadata)
     replaced = metadata.require_array(_KEY + "tokens", str) if metadata.array_length(_KEY + "tokens") else tokens
     roles, ends = _declared_tokens(metadata, len(replaced))
     vocabulary.roles = {role: same for role, old in roles.items() if (same := ids.get(replaced[old], old)) < size}
@@ -125,6 +132,7 @@ def read_json(path: Path, metadata: Metadata) -> tuple[Vocabulary, PlainEncoder]
 
     description.update(added_tokens=[], post_processor=None, truncation=None, padding=None)
     opening = later = tokenizers.Tokenizer.from_str(json.dumps(description))
+    stages = components(description.get("pre_tokenizer"))
     if first_only := [stage for stage in stages if stage.get("prepend_scheme") == "first"]:
         for stage in first_only:
             stage["prepend_scheme"] = "never"
