@@ -7,27 +7,16 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from noria.errors import NoriaError
+from noria.text.terminal import printable
 
 STDOUT, STDERR = 1, 2
 DIM, RED, YELLOW, PLAIN = "\x1b[2m", "\x1b[31m", "\x1b[33m", "\x1b[0m"
 BAR_DELAY_SECONDS = 0.7
 BAR_INTERVAL_SECONDS = 0.1
 
-_CONTROLS = [*range(0x20), *range(0x7F, 0xA0)]
-_VISIBLE = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n\t"}
-
 
 class OutputClosed(Exception):
     """Nobody reads stdout any more."""
-
-
-def visible(text: str) -> str:
-    """The text with its control characters spelled out, so that a terminal does not obey them."""
-    return text.translate(_VISIBLE)
-
-
-def size_text(n_bytes: float) -> str:
-    return f"{n_bytes / 2**30:.2f} GiB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.1f} MiB"
 
 
 def table(rows: list[list[str]], alignments: str) -> str:
@@ -65,7 +54,7 @@ class Console:
             return
         self.mid_line = not text.endswith("\n")
         if self.out_is_terminal:
-            text = visible(text.replace("\r\n", "\n"))
+            text = printable(text.replace("\r\n", "\n"))
             text = f"{DIM}{text}{PLAIN}" if dim and self.colour else text
         try:
             _write(STDOUT, text)
@@ -79,7 +68,7 @@ class Console:
 
     def _tell(self, text: str, style: str) -> None:
         if self.err_is_terminal:
-            text = f"{style}{visible(text)}{PLAIN}" if self.colour and style else visible(text)
+            text = f"{style}{printable(text)}{PLAIN}" if self.colour and style else printable(text)
             if self.mid_line and self.out_is_terminal:
                 text, self.mid_line = "\n" + text, False
         with suppress(OSError):

@@ -76,14 +76,6 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def logit_bias(text: str) -> tuple[int, float]:
-    """llama.cpp's TOKEN+BIAS or TOKEN-BIAS, where `-inf` bans the token."""
-    match = re.fullmatch(r"([0-9]{1,9})(?:[=:]|(?=[+-]))(.+)", text)
-    if not match:
-        raise ValueError(f"{text!r} is not a token id and a bias, such as 15043+1 or 15043-inf")
-    return int(match[1]), -math.inf if match[2] == "-inf" else real(-1e30, 1e30)(match[2])
-
-
 def split_list(text: str) -> list[str]:
     """The items of a comma list, with llama-bench's ranges written out: 1-4, 0-64+16, 1-16*2."""
     items: list[str] = []

@@ -5,7 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from noria.engine.pages import PagedSequence
-from noria.engine.runtime import Logits, Runtime, Span
+from noria.engine.runtime import Logits, Runtime, Span, Stats
+
+
+def stats_since(runtime: Runtime, before: Stats) -> Stats:
+    return Stats(**{name: value - getattr(before, name) for name, value in vars(runtime.stats()).items()})
 
 
 class Job(ABC):

@@ -1,0 +1,83 @@
+"""Turns the shared options into an open file, a plan, a tokenizer and a loaded engine."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from noria.commands.console import Console
+from noria.commands.interrupts import cancel_on_interrupt
+from noria.commands.options import MachineOptions, ModelOptions, StreamingOptions
+from noria.engine.loading import Blueprint, Engine, draw_up, load_alongside
+from noria.engine.machine import default_threads
+from noria.engine.plan import PlanRequest
+from noria.engine.runtime import Control, LoadMode, Repack, Runtime, Settings
+from noria.files.gguf_reader import ModelFile
+from noria.files.locate import locate_model
+
+T = TypeVar("T")
+
+
+def open_file(model: ModelOptions, console: Console) -> ModelFile:
+    path = None if model.model is None else Path(model.model)
+    return ModelFile.open(locate_model(path, model.repo, model.quant, model.offline, console))
+
+
+def _threads(asked: int | None, console: Console) -> int:
+    if asked is None or asked < 1:
+        return default_threads()
+    if asked > (usable := len(os.sched_getaffinity(0))):
+        console.status(f"using {usable} of the {asked} threads asked for: this process has no more CPUs")
+    return min(asked, usable)
+
+
+def plan(
+    file: ModelFile,
+    machine: MachineOptions,
+    streaming: StreamingOptions,
+    console: Console,
+    *,
+    context: int | None,
+    outputs: int = 1,
+    profile: bool = False,
+) -> Blueprint:
+    request = PlanRequest(
+        context=context or None,
+        rows=machine.batch,
+        outputs=outputs,
+        gpu_layers=None if machine.gpu_layers == -1 else machine.gpu_layers,
+        cpu_moe=machine.cpu_moe,
+        **vars(streaming),
+    )
+    settings = Settings(
+        threads=_threads(machine.threads, console),
+        load_mode=LoadMode.DIRECT if machine.direct_io else LoadMode.READ if machine.no_mmap else LoadMode.MAPPED,
+        repack=Repack[machine.repack.upper()],
+        lock_memory=machine.mlock,
+        profile=profile,
+    )
+    blueprint = draw_up(file, request, settings, machine.device, machine.num_layers, console.notice)
+    trained = blueprint.program.context_length
+    if context and trained and context > trained:
+        console.notice(f"the window of {context} tokens is longer than the {trained} that the model was trained for")
+    return blueprint
+
+
+def show_notices(runtime: Runtime, console: Console) -> None:
+    for notice in runtime.notices():
+        console.notice(notice)
+
+
+def load(blueprint: Blueprint, console: Console, meanwhile: Callable[[], T]) -> tuple[Engine, T]:
+    """The engine, and the result of `meanwhile`, which runs while the weights load."""
+    console.detail(f"model: {blueprint.file.paths[0]}")
+    for label, line in blueprint.plan.describe().items():
+        console.detail(f"{label}: {line}")
+    control, start = Control(), time.perf_counter()
+    with cancel_on_interrupt(control), console.bar("loading", "B", lambda: control.progress):
+        engine, result = load_alongside(blueprint, control, meanwhile)
+    show_notices(engine.runtime, console)
+    seconds = time.perf_counter() - start
+    console.detail(f"loaded in {seconds:.2f} s on {engine.backend}, {blueprint.settings.threads} threads")
+    return engine, result

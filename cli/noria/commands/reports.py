@@ -1,0 +1,43 @@
+"""The statistics that -v and --profile print."""
+
+import re
+from collections import Counter
+
+from noria.commands.console import table
+from noria.engine.plan import show_size
+from noria.engine.program import Matmul, Op, Place
+from noria.engine.runtime import Stats
+
+
+def _label(op: Op) -> str:
+    """The same for an operation in every layer."""
+    label = op.kind
+    if isinstance(op, Matmul):
+        label += " " + "+".join(re.sub(r"^blk\.\d+\.|\.weight$", "", weight.name) for weight in op.weights)
+    return label if op.place is Place.CPU else f"{label} (GPU)"
+
+
+def profile_table(profile: list[tuple[Op, float]], before: list[tuple[Op, float]] | None = None) -> str:
+    """Time by kind of operation, summed over the layers, less what `before` had counted."""
+    totals: dict[str, float] = {}
+    for index, (op, seconds) in enumerate(profile):
+        totals[_label(op)] = totals.get(_label(op), 0) + seconds - (before[index][1] if before else 0)
+    counts, total = Counter(_label(op) for op, _ in profile), sum(totals.values())
+    rows = [
+        [label, str(counts[label]), f"{seconds * 1e3:.2f}", f"{seconds / (total or 1):.1%}"]
+        for label, seconds in sorted(totals.items(), key=lambda item: -item[1])
+    ]
+    return table([["operation", "count", "ms", "share"], *rows, ["total", "", f"{total * 1e3:.2f}", ""]], "<>>>")
+
+
+def streaming_summary(stats: Stats) -> str | None:
+    """None where no expert was streamed."""
+    if not (wanted := stats.expert_hits + stats.expert_misses):
+        return None
+    summary = (
+        f"experts: {stats.expert_hits} hits, {stats.expert_misses} misses ({stats.expert_hits / wanted:.0%} hits), "
+        f"{show_size(stats.bytes_read)} read, stalled {stats.stalled_seconds:.2f} s"
+    )
+    if stats.prefetched:
+        summary += f", {stats.prefetches_used / stats.prefetched:.0%} of {stats.prefetched} prefetches used"
+    return summary

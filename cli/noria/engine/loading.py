@@ -1,0 +1,90 @@
+"""From a model file and the user's wishes to an engine that is ready to run jobs."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from noria.engine.devices import select_gpu
+from noria.engine.pages import PagedSequence, PagePool
+from noria.engine.plan import MemoryPlan, PlanRequest, plan_memory
+from noria.engine.program import Place, Program
+from noria.engine.runtime import Control, Runtime, Settings
+from noria.engine.scheduler import Scheduler
+from noria.errors import Cancelled
+from noria.files.gguf_reader import ModelFile
+from noria.models import build_program
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Everything that is decided before a weight is read."""
+
+    file: ModelFile
+    program: Program  # as the family wrote it; the plan holds the one that runs
+    plan: MemoryPlan
+    settings: Settings
+
+
+def draw_up(
+    file: ModelFile,
+    request: PlanRequest,
+    settings: Settings,
+    device: str,
+    num_layers: int | None,
+    notify: Callable[[str], None],
+) -> Blueprint:
+    program = build_program(file, num_layers=num_layers, lookahead=True)
+    gpu = select_gpu("cpu" if device == "auto" and request.gpu_layers == 0 else device, notify)
+    plan = plan_memory(program, request, gpu)
+    for notice in plan.notices:
+        notify(notice)
+    return Blueprint(file, program, plan, plan.apply(settings))
+
+
+class Engine:
+    """A loaded model with its pages and its scheduler."""
+
+    def __init__(self, blueprint: Blueprint, control: Control | None = None) -> None:
+        self.blueprint = blueprint
+        self.context = blueprint.plan.context
+        self.runtime = Runtime(blueprint.plan.program, blueprint.settings, control)
+        self.pool = PagePool(blueprint.settings.max_pages)
+        self.scheduler = Scheduler(self.runtime)
+
+    def new_sequence(self) -> PagedSequence:
+        return PagedSequence(self.pool)
+
+    @property
+    def backend(self) -> str:
+        gpu, places = self.blueprint.plan.gpu_device, {op.place for op in self.runtime.program.ops}
+        names = [f"{gpu.vendor}:{gpu.index}"] if gpu else []
+        return "+".join(names + [self.runtime.cpu_tier] * (Place.CPU in places))
+
+
+def load_alongside(blueprint: Blueprint, control: Control, work: Callable[[], T]) -> tuple[Engine, T]:
+    """Load the weights, which needs no GIL, while another thread does `work`. If that fails, the load is cancelled."""
+    results: list[T] = []
+    failures: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as failure:
+            failures.append(failure)
+            control.cancel()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        engine = Engine(blueprint, control)
+    except Cancelled:
+        if failures:
+            raise failures[0] from None
+        raise
+    thread.join()
+    if failures:
+        raise failures[0]
+    return engine, results[0]
