@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from noria.commands.console import Console, size_text
+from noria.commands.console import Console
 from noria.commands.declare import declarations, option, switch
 from noria.commands.options import (
     MAX_CONTEXT,
@@ -117,6 +117,8 @@ def _varied(groups: list[Any]) -> list[str]:
 
 
 def _print_table(rows: Iterator[Row], varied: list[str], console: Console) -> None:
+    from noria.engine.plan import show_size
+
     widths = {"model": -24, "size": 10, "backend": -12, "threads": 7} | {name: max(len(name), 10) for name in varied}
     widths |= {"test": 15, "t/s": 18, "GB/s": 7}
 
@@ -129,7 +131,7 @@ def _print_table(rows: Iterator[Row], varied: list[str], console: Console) -> No
             console.print(line(list(widths)))
             console.print(line(["-" * (width - 1) + ":" if width > 0 else "-" * -width for width in widths.values()]))
         name = row["model_filename"].rpartition("/")[2].removesuffix(".gguf")
-        cells = [name, size_text(row["model_size"]), row["backend"], str(row["n_threads"])]
+        cells = [name, show_size(row["model_size"]), row["backend"], str(row["n_threads"])]
         cells += [str(row[option]) for option in varied]
         cells += [row["test"], f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}", f"{row['gb_per_second']:.1f}"]
         console.print(line(cells))

@@ -8,11 +8,23 @@ _SWITCH_VALUES = ("on", "off", "auto", "0", "1", "true", "false")
 
 # llama.cpp's flags that change nothing here.
 HARMLESS = frozenset(
-    "--jinja --no-display-prompt --no-warmup --warmup --simple-io --perf --no-perf --no-escape --no-context-shift "
-    "--mmap -ndio --no-direct-io".split()
+    [
+        "--jinja",
+        "--no-display-prompt",
+        "--no-warmup",
+        "--warmup",
+        "--simple-io",
+        "--perf",
+        "--no-perf",
+        "--no-escape",
+        "--no-context-shift",
+        "--mmap",
+        "-ndio",
+        "--no-direct-io",
+    ]
 )
-HARMLESS_WITH_VALUE = frozenset("-ub --ubatch-size -tb --threads-batch".split())
-HARMLESS_WITH_OPTIONAL_VALUE = frozenset("-fa --flash-attn -co --color".split())
+HARMLESS_WITH_VALUE = frozenset(["-ub", "--ubatch-size", "-tb", "--threads-batch"])
+HARMLESS_WITH_OPTIONAL_VALUE = frozenset(["-fa", "--flash-attn", "-co", "--color"])
 
 # Spellings that stand for another option with a value.
 SHORTHANDS = {"-nr": ("--repack", "off"), "--no-repack": ("--repack", "off")}
