@@ -26,14 +26,15 @@ X86_TIERS = {
     "avx512": "-mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
 }
 
-GPU_FLAGS = "-std=c++17 -D_GNU_SOURCE -Inative -Inative/cuda"
-PLUGIN_HOST_FLAGS = "-fPIC -ffp-contract=off -fno-strict-aliasing -Wall -Wextra"
+GPU_FLAGS = "-std=c++17 -D_GNU_SOURCE -Inative"
+PLUGIN_HOST_FLAGS = "-fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing -Wall -Wextra"
 # A plug-in needs no search path: the library that it links against is the one that loads it.
 PLUGIN_LINK_OPTIONS = "-Bsymbolic,--exclude-libs=ALL,--no-undefined"
 ALL_TARGETS = {
-    "cuda": ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"],
+    "cuda": ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"],
     "rocm": ["gfx90a", "gfx1030"],
 }
+EMULATED_GPUS = ["hopper", "turing", "wave64"]
 
 RULES = """
 rule compile
@@ -59,7 +60,7 @@ class Options:
     sanitize: str | None = None
     cuda: str | None = None  # targets: "all", "native", or a list with commas
     rocm: str | None = None
-    emulate: str | None = None  # wave widths, with commas
+    emulate: str | None = None  # some of EMULATED_GPUS, with commas
     report: bool = False
 
 
@@ -141,7 +142,8 @@ def installed_targets(vendor: str, compiler: str) -> list[str]:
     """The targets of this machine's GPUs."""
     if vendor == "cuda":
         listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-        return sorted({f"sm_{major}{minor}" for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", listing)})
+        found = {f"sm_{major}{minor}" for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", listing)}
+        return sorted("sm_90a" if target == "sm_90" else target for target in found)  # The form with wgmma.
     listing = output_of(str(Path(compiler).with_name("rocm_agent_enumerator")))
     return sorted(set(re.findall(r"gfx\w+", listing)) - {"gfx000"})  # gfx000 is the CPU.
 
@@ -153,7 +155,7 @@ def choose_targets(vendor: str, compiler: str, request: str) -> list[str]:
         raise BuildError(f"no {vendor} GPU was found; name the targets, such as {ALL_TARGETS[vendor][0]}")
     if request == "all" and vendor == "cuda":
         known = output_of(compiler, "--list-gpu-code").split()  # Older toolkits lack the newest targets.
-        if targets := [target for target in ALL_TARGETS[vendor] if target in known]:
+        if targets := [target for target in ALL_TARGETS[vendor] if target.rstrip("a") in known]:
             return targets
         raise BuildError(f"{compiler} supports none of {', '.join(ALL_TARGETS[vendor])}")
     targets = ALL_TARGETS[vendor] if request == "all" else request.split(",")
@@ -196,16 +198,24 @@ def add_rocm(graph: Graph, options: Options, library: Path, hipcc: str, targets:
 ADD_PLUGIN: dict[str, Callable[[Graph, Options, Path, str, list[str]], None]] = {"cuda": add_cuda, "rocm": add_rocm}
 
 
-def add_emulation(graph: Graph, options: Options, library: Path, wave_width: int) -> None:
-    """The GPU plug-in's own source, compiled for the CPU. Only tests load it."""
+def add_emulation(graph: Graph, options: Options, library: Path, name: str) -> None:
+    """The GPU plug-in's own source, compiled for this CPU. Only tests load it."""
+    if name not in EMULATED_GPUS:
+        raise BuildError(f"{name!r} is not one of {', '.join(EMULATED_GPUS)}")
     compiler = os.environ.get("CXX", "c++")
-    flags = f"-x c++ {GPU_FLAGS} -O1 {PLUGIN_HOST_FLAGS} -Wno-unknown-pragmas -fno-math-errno -fno-gnu-unique"
-    flags += f" -Itests/emulation -DNORIA_EMULATION -DEMULATED_WAVE={wave_width} {'-Werror' if options.strict else ''}"
-    flags += f" {os.environ.get('CXXFLAGS', '')}"
-    paths = sources("native/cuda/*.cu", "tests/emulation/*.cpp")
-    objects = [graph.compile(path, compiler, flags, f"wave{wave_width}") for path in paths]
-    link_flags = f"-shared -pthread -Wl,{PLUGIN_LINK_OPTIONS}"
-    graph.link(f"libnoria-wave{wave_width}.so", [*objects, library], compiler, link_flags)
+    flags = f"-x c++ {GPU_FLAGS} {PLUGIN_HOST_FLAGS} -Wno-unknown-pragmas {'-Werror' if options.strict else ''}"
+    flags += f" -Itests/emulation -DNORIA_EMULATION -DEMULATE_{name.upper()} -march=native -fno-math-errno -g1"
+    parts = {
+        "native/cuda/*.cu": "-O1 -fsanitize=alignment,bounds -fno-sanitize-recover",
+        "tests/emulation/*.cpp": "-O3",
+    }
+    objects = [
+        graph.compile(path, compiler, f"{flags} {own_flags} {os.environ.get('CXXFLAGS', '')}", name)
+        for pattern, own_flags in parts.items()
+        for path in sources(pattern)
+    ]
+    link_flags = f"-shared -pthread -fsanitize=alignment -Wl,{PLUGIN_LINK_OPTIONS},-z,nodelete"
+    graph.link(f"libnoria-{name}.so", [*objects, library], compiler, link_flags)
 
 
 def remove_if_stale(plugin: Path) -> None:
@@ -241,8 +251,8 @@ def build(options: Options) -> Path:
             )
         else:
             raise BuildError(f"the {vendor} compiler ({'nvcc' if vendor == 'cuda' else 'hipcc'}) was not found")
-    for wave_width in options.emulate.split(",") if options.emulate else []:
-        add_emulation(graph, options, library, int(wave_width))
+    for name in options.emulate.split(",") if options.emulate else []:
+        add_emulation(graph, options, library, name)
     graph.run()
     return output
 
@@ -291,14 +301,9 @@ def main() -> None:
     for vendor, targets in ALL_TARGETS.items():
         help_text = f"also build this GPU plug-in, for `native`, `all` (the default) or some of {','.join(targets)}"
         parser.add_argument(f"--{vendor}", nargs="?", const="all", metavar="TARGETS", help=help_text)
-    parser.add_argument(
-        "--emulate",
-        nargs="?",
-        const="32,64",
-        choices=["32", "64", "32,64"],
-        metavar="WAVE_WIDTHS",
-        help="also compile the GPU source for the CPU, for the tests",
-    )
+    emulated = ",".join(EMULATED_GPUS)
+    help_text = f"also compile the GPU source for the CPU, for the tests, as some of {emulated}"
+    parser.add_argument("--emulate", nargs="?", const=emulated, metavar="GPUS", help=help_text)
     parser.add_argument("--report", action="store_true", help="keep the GPU compilers' reports and assembly")
     try:
         build(Options(**vars(parser.parse_args())))

@@ -11,7 +11,7 @@ from noria.engine.binding import LIBRARY_FOLDER, call, ffi, lib
 from noria.errors import NoriaError
 
 ROOT = Path(__file__).resolve().parents[1]
-EMULATED = ["wave32", "wave64"]
+EMULATED = ["hopper", "turing", "wave64"]
 # Apart from the library's own folder, which may hold a sanitised build or belong to an install.
 EMULATION_FOLDER = ROOT / ".build-emulation"
 
@@ -34,7 +34,7 @@ def has_card(name):
 
 @functools.cache
 def plugin_names():
-    """NORIA_TEST_GPUS, such as `cuda` or `wave32,wave64` or nothing, overrides the choice."""
+    """NORIA_TEST_GPUS, such as `cuda` or `hopper,wave64` or nothing, overrides the choice."""
     if (chosen := os.environ.get("NORIA_TEST_GPUS")) is not None:
         return [name for name in chosen.split(",") if name]
     return EMULATED + [name for name in ["cuda", "rocm"] if has_card(name)]
@@ -48,6 +48,6 @@ def plugin_path(name):
     EMULATION_FOLDER.mkdir(exist_ok=True)
     with (EMULATION_FOLDER / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        options = ["--folder", EMULATION_FOLDER, "--strict", "--emulate", name.removeprefix("wave")]
+        options = ["--folder", EMULATION_FOLDER, "--strict", "--emulate", name]
         subprocess.run([sys.executable, ROOT / "build.py", *options], check=True)
     return EMULATION_FOLDER / "lib" / f"libnoria-{name}.so"

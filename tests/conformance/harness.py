@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpu_plugins import plugin_names, plugin_path
+from gpu_plugins import EMULATED, plugin_names, plugin_path
 from noria.engine.program import PAGE_POSITIONS, Buffer, Embed, Place, Program, Select
 from noria.engine.runtime import NARROW_ROWS, Repack, Runtime, Settings, Span, cpu_tiers
 from noria.engine.synthetic import RandomWeights
@@ -21,7 +21,7 @@ class Backend:
 
     @property
     def emulated(self):
-        return bool(self.gpu) and self.gpu.startswith("wave")
+        return self.gpu in EMULATED
 
     def open(self, program, steps, **overrides):
         """A runtime with just enough room for these steps, so that a write past a limit shows."""

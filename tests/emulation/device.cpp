@@ -1,7 +1,6 @@
 /* The device's description, errors, and kernel launches. */
 #include "device.h"
 
-#include <cstdio>
 #include <cstdlib>
 #include <map>
 
@@ -26,13 +25,20 @@ cudaError_t cudaGetLastError() {
 
 const char *cudaGetErrorString(cudaError_t error) {
     switch (error) {
-        case cudaSuccess: return "no error";
-        case cudaErrorInvalidValue: return "invalid argument";
-        case cudaErrorMemoryAllocation: return "out of memory";
-        case cudaErrorInvalidConfiguration: return "invalid configuration argument";
-        case cudaErrorInvalidDevice: return "invalid device ordinal";
-        case cudaErrorNotReady: return "device not ready";
-        case cudaErrorHostMemoryAlreadyRegistered: return "the memory is already registered";
+        case cudaSuccess:
+            return "no error";
+        case cudaErrorInvalidValue:
+            return "invalid argument";
+        case cudaErrorMemoryAllocation:
+            return "out of memory";
+        case cudaErrorInvalidConfiguration:
+            return "invalid configuration argument";
+        case cudaErrorInvalidDevice:
+            return "invalid device ordinal";
+        case cudaErrorNotReady:
+            return "device not ready";
+        case cudaErrorHostMemoryAlreadyRegistered:
+            return "the memory is already registered";
     }
     return "unknown error";
 }
@@ -45,30 +51,28 @@ cudaError_t cudaGetDeviceCount(int *count) {
 cudaError_t cudaSetDevice(int index) { return index == 0 ? cudaSuccess : report(cudaErrorInvalidDevice); }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int index) {
-    size_t free_bytes, total_bytes;
-    cudaMemGetInfo(&free_bytes, &total_bytes);
-    *properties = {"", 8, 0, EMULATED_WAVE, 4, total_bytes, DEFAULT_SHARED_BYTES, MAX_SHARED_BYTES};
-    snprintf(properties->name, sizeof properties->name, "Emulated GPU, wave %d", EMULATED_WAVE);
+    *properties = {"Emulated " EMULATED_NAME, EMULATED_GENERATION, 4};
     return cudaSetDevice(index);
 }
 
-cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute, int shared_bytes) {
+cudaError_t emulation::set_shared_limit(const void *kernel, size_t bytes) {
     auto lock = lock_device();
-    if ((size_t)shared_bytes > MAX_SHARED_BYTES) return report(cudaErrorInvalidValue);
-    shared_limits[kernel] = shared_bytes;
+    if (bytes > MAX_SHARED_BYTES) return report(cudaErrorInvalidValue);
+    if (EMULATED_WAVE == 32) shared_limits[kernel] = bytes;
     return cudaSuccess;
 }
 
-cudaError_t emulation::queue_kernel(const void *kernel, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
-                                    std::function<void()> thread) {
+cudaError_t emulation::queue_kernel(kernel_launch launch, cudaStream_t stream) {
     auto lock = lock_device();
-    size_t threads = (size_t)block.x * block.y * block.z;
-    if (!threads || threads > MAX_BLOCK_THREADS || block.z > 64 || !grid.x || !grid.y || !grid.z ||
+    dim3 grid = launch.grid;
+    if (launch.threads < 1 || launch.threads > MAX_BLOCK_THREADS || !grid.x || !grid.y || !grid.z ||
         grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535)
         return report(cudaErrorInvalidConfiguration);
-    if (shared_bytes > (shared_limits.count(kernel) ? shared_limits[kernel] : DEFAULT_SHARED_BYTES))
+    auto asked = shared_limits.find(launch.kernel);
+    if (launch.shared_bytes > (asked == shared_limits.end() ? UNASKED_SHARED_BYTES : asked->second))
         return report(cudaErrorInvalidValue);
     if (setting("NORIA_EMULATED_BROKEN", 0)) return cudaSuccess; /* A device whose kernels silently do nothing. */
-    queue_work(stream, [=] { run_grid(kernel, grid, block, shared_bytes, thread); });
+    launch.overlap &= EMULATED_GENERATION >= 9;
+    queue_work(stream, {nullptr, std::make_shared<kernel_launch>(std::move(launch))});
     return cudaSuccess;
 }

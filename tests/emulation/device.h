@@ -2,6 +2,8 @@
 #ifndef NORIA_EMULATION_DEVICE_H
 #define NORIA_EMULATION_DEVICE_H
 
+#include <algorithm>
+#include <memory>
 #include <mutex>
 
 #include "runtime.h"
@@ -10,11 +12,13 @@
 namespace emulation {
 
 enum : size_t {
-    POISON = 0xff, /* NaN as a float or a half, and -1 as an integer */
-    /* Shared memory, as on an A100 or an MI200. */
-    DEFAULT_SHARED_BYTES = EMULATED_WAVE == 32 ? 48 << 10 : 64 << 10,
-    MAX_SHARED_BYTES = EMULATED_WAVE == 32 ? 163 << 10 : 64 << 10
+    MAX_SHARED_BYTES = EMULATED_SHARED_KIB << 10,
+    UNASKED_SHARED_BYTES = EMULATED_WAVE == 32 ? 48 << 10 : MAX_SHARED_BYTES
 };
+
+inline bool is_poison(const uint8_t *begin, const uint8_t *end) {
+    return std::all_of(begin, end, [](uint8_t byte) { return byte == POISON; });
+}
 
 /* Poisoned memory between two pages that trap, as near the later one as its alignment allows. */
 struct guarded_memory {
@@ -22,7 +26,7 @@ struct guarded_memory {
     guarded_memory(const guarded_memory &) = delete;
     ~guarded_memory();
 
-    unsigned char *mapping, *data;
+    uint8_t *mapping, *data;
     size_t mapped_bytes, size;
 };
 
@@ -35,7 +39,14 @@ inline std::unique_lock<std::recursive_mutex> lock_device() {
 /* Remembers the error for cudaGetLastError, and returns it. */
 cudaError_t report(cudaError_t error);
 size_t setting(const char *variable, size_t otherwise);
-void queue_work(cudaStream_t stream, std::function<void()> work);
+
+/* An entry in a stream: a kernel, or else any other action. */
+struct work {
+    std::function<void()> action;
+    std::shared_ptr<kernel_launch> kernel = nullptr;
+};
+
+void queue_work(cudaStream_t stream, work next);
 void forbid_during_capture(const char *call);
 
 }  // namespace emulation

@@ -14,7 +14,7 @@ using namespace emulation;
 guarded_memory::guarded_memory(size_t size, size_t alignment) : size(size) {
     size_t page = getpagesize(), usable = (size + page - 1) / page * page;
     mapped_bytes = usable + 2 * page;
-    mapping = (unsigned char *)mmap(nullptr, mapped_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mapping = (uint8_t *)mmap(nullptr, mapped_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED || mprotect(mapping + page, usable, PROT_READ | PROT_WRITE))
         fault("the host has no room for %zu bytes", size);
     memset(mapping + page, POISON, usable);
@@ -22,9 +22,7 @@ guarded_memory::guarded_memory(size_t size, size_t alignment) : size(size) {
 }
 
 guarded_memory::~guarded_memory() {
-    auto poisoned = [](unsigned char byte) { return byte == POISON; };
-    if (!std::all_of(mapping + getpagesize(), data, poisoned) ||
-        !std::all_of(data + size, mapping + mapped_bytes - getpagesize(), poisoned))
+    if (!is_poison(mapping + getpagesize(), data) || !is_poison(data + size, mapping + mapped_bytes - getpagesize()))
         fault("something wrote just outside an allocation of %zu bytes", size);
     munmap(mapping, mapped_bytes);
 }
@@ -98,7 +96,7 @@ cudaError_t cudaMalloc(void **memory, size_t size) {
     return cudaSuccess;
 }
 
-cudaError_t cudaHostAlloc(void **memory, size_t size, unsigned) {
+cudaError_t cudaMallocHost(void **memory, size_t size) {
     auto lock = lock_device();
     *memory = allocate(place::pinned, size);
     return cudaSuccess;
@@ -117,35 +115,28 @@ cudaError_t cudaFree(void *memory) { return release(memory, place::device, true)
 cudaError_t cudaFreeHost(void *memory) { return release(memory, place::pinned, true); }
 cudaError_t cudaHostUnregister(void *memory) { return release(memory, place::pinned, false); }
 
-cudaError_t cudaMemcpyAsync(void *destination, const void *source, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
+cudaError_t cudaMemcpyAsync(void *destination, const void *source, size_t size, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
     auto lock = lock_device();
     if (!size) return cudaSuccess;
     place to = place_of(destination, size), from = place_of(source, size);
-    if (kind != cudaMemcpyDefault && ((to == place::device) != (kind != cudaMemcpyDeviceToHost) ||
-                                      (from == place::device) != (kind != cudaMemcpyHostToDevice)))
+    if ((to == place::device) != (kind != cudaMemcpyDeviceToHost) ||
+        (from == place::device) != (kind != cudaMemcpyHostToDevice))
         fault("a copy of %zu bytes does not go in the direction that it names", size);
     if (to == place::pageable || from == place::pageable) forbid_during_capture("copying pageable memory");
 
     if (from == place::pageable) { /* The driver stages these before it returns. */
         std::vector<char> staged((const char *)source, (const char *)source + size);
-        queue_work(stream, [=, staged = std::move(staged)] { memcpy(destination, staged.data(), size); });
+        queue_work(stream, {[=, staged = std::move(staged)] { memcpy(destination, staged.data(), size); }});
     } else {
-        queue_work(stream, [=] { memcpy(destination, source, size); });
+        queue_work(stream, {[=] { memcpy(destination, source, size); }});
     }
     return to == place::pageable ? cudaStreamSynchronize(stream) : cudaSuccess;
-}
-
-cudaError_t cudaMemcpy(void *destination, const void *source, size_t size, cudaMemcpyKind kind) {
-    auto lock = lock_device();
-    cudaMemcpyAsync(destination, source, size, kind, nullptr);
-    /* Even this call may return before the device has the bytes, unless they come from pinned memory. */
-    bool waits = place_of(destination, size) != place::device || place_of(source, size) == place::pinned;
-    return waits ? cudaStreamSynchronize(nullptr) : cudaSuccess;
 }
 
 cudaError_t cudaMemsetAsync(void *memory, int value, size_t size, cudaStream_t stream) {
     auto lock = lock_device();
     if (size && place_of(memory, size) != place::device) fault("a memset of memory that is not the device's");
-    queue_work(stream, [=] { memset(memory, value, size); });
+    queue_work(stream, {[=] { memset(memory, value, size); }});
     return cudaSuccess;
 }

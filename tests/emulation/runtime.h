@@ -28,23 +28,18 @@ enum cudaError_t {
     cudaErrorNotReady,
     cudaErrorHostMemoryAlreadyRegistered,
 };
-enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice, cudaMemcpyDefault };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeThreadLocal, cudaStreamCaptureModeRelaxed };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeThreadLocal };
 enum : unsigned {
     cudaStreamNonBlocking = 1,
     cudaEventDefault = 0,
-    cudaEventBlockingSync = 1,
     cudaEventDisableTiming = 2,
-    cudaHostAllocDefault = 0,
-    cudaHostAllocMapped = 2,
     cudaHostRegisterDefault = 0
 };
 
 struct cudaDeviceProp {
     char name[256];
-    int major, minor, warpSize, multiProcessorCount;
-    size_t totalGlobalMem, sharedMemPerBlock, sharedMemPerBlockOptin;
+    int major, multiProcessorCount;
 };
 
 const char *cudaGetErrorString(cudaError_t error);
@@ -53,17 +48,16 @@ cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaSetDevice(int index);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int index);
 cudaError_t cudaDeviceSynchronize();
-cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value);
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 cudaError_t cudaMalloc(void **memory, size_t size);
 cudaError_t cudaFree(void *memory);
-cudaError_t cudaHostAlloc(void **memory, size_t size, unsigned flags);
+cudaError_t cudaMallocHost(void **memory, size_t size);
 cudaError_t cudaFreeHost(void *memory);
 cudaError_t cudaHostRegister(void *memory, size_t size, unsigned flags);
 cudaError_t cudaHostUnregister(void *memory);
-cudaError_t cudaMemcpy(void *destination, const void *source, size_t size, cudaMemcpyKind kind);
-cudaError_t cudaMemcpyAsync(void *destination, const void *source, size_t size, cudaMemcpyKind kind, cudaStream_t stream);
+cudaError_t cudaMemcpyAsync(void *destination, const void *source, size_t size, cudaMemcpyKind kind,
+                            cudaStream_t stream);
 cudaError_t cudaMemsetAsync(void *memory, int value, size_t size, cudaStream_t stream);
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags);
@@ -89,9 +83,14 @@ cudaError_t cudaMalloc(T **memory, size_t size) {
     return cudaMalloc((void **)memory, size);
 }
 
-namespace emulation {
-cudaError_t queue_kernel(const void *kernel, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
-                         std::function<void()> thread);
+template <typename T>
+cudaError_t cudaMallocHost(T **memory, size_t size) {
+    return cudaMallocHost((void **)memory, size);
 }
+
+namespace emulation {
+cudaError_t set_shared_limit(const void *kernel, size_t bytes);
+cudaError_t queue_kernel(kernel_launch launch, cudaStream_t stream);
+}  // namespace emulation
 #pragma GCC visibility pop
 #endif

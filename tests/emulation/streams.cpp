@@ -9,7 +9,6 @@
 #include "device.h"
 
 using namespace emulation;
-using work = std::function<void()>;
 
 namespace {
 
@@ -47,10 +46,15 @@ stream &stream_of(cudaStream_t handle) {
     return handle ? *handle : default_stream;
 }
 
+/* Adjacent kernels run together, since one that overlaps begins with the one ahead of it. */
 void run_next(stream &s) {
-    work next = std::move(s.pending.front());
-    s.pending.pop_front();
-    next();
+    for (bool more = true; more;) {
+        work next = std::move(s.pending.front());
+        s.pending.pop_front();
+        if (!next.kernel) return next.action();
+        more = !s.pending.empty() && s.pending.front().kernel;
+        run_kernel(*next.kernel, more ? s.pending.front().kernel.get() : nullptr);
+    }
 }
 
 void drain(stream &s) {
@@ -72,7 +76,8 @@ void emulation::queue_work(cudaStream_t handle, work next) {
 }
 
 void emulation::forbid_during_capture(const char *call) {
-    if (capturing_threads.count(std::this_thread::get_id())) fault("%s is not allowed while a graph is being captured", call);
+    if (capturing_threads.count(std::this_thread::get_id()))
+        fault("%s is not allowed while a graph is being captured", call);
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *handle, unsigned flags) {
@@ -121,14 +126,14 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t in) {
     auto lock = lock_device();
     if (stream_of(in).capture) fault("events inside graphs are not emulated");
     auto m = handle->latest = std::make_shared<mark>(mark{&stream_of(in)});
-    queue_work(in, [m] { m->reached = true, m->time = std::chrono::steady_clock::now(); });
+    queue_work(in, {[m] { m->reached = true, m->time = std::chrono::steady_clock::now(); }});
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t waiter, cudaEvent_t handle, unsigned) {
     auto lock = lock_device();
     if (stream_of(waiter).capture) fault("events inside graphs are not emulated");
-    queue_work(waiter, [m = handle->latest] { reach(m); });
+    queue_work(waiter, {[m = handle->latest] { reach(m); }});
     return cudaSuccess;
 }
 

@@ -3,8 +3,11 @@
 #define NORIA_EMULATION_THREADS_H
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <functional>
+
+#include "variant.h"
 
 struct dim3 {
     unsigned x, y, z;
@@ -16,43 +19,49 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 
-enum { MAX_BLOCK_THREADS = 1024, MAX_EXCHANGE_BYTES = 64 };
+enum { WARP_LANES = 32, MAX_BLOCK_THREADS = 1024, MAX_EXCHANGE_BYTES = 48, POISON = 0xff /* NaN, or -1 */ };
 
-/* What each lane of a group brought to an exchange. A lane that has exited brings poison. */
-template <typename T>
-struct lane_values {
-    const unsigned char *bytes;
-    T operator[](int lane) const {
-        T value;
-        memcpy(&value, bytes + lane * sizeof(T), sizeof(T));
-        return value;
-    }
+struct kernel_launch {
+    const void *kernel;
+    dim3 grid;
+    int threads;
+    size_t shared_bytes;
+    bool overlap; /* may start before the kernel ahead of it ends */
+    std::function<void()> thread;
 };
+
+/* If `next` overlaps, one of its blocks runs first, as far as its wait for dependencies. */
+void run_kernel(const kernel_launch &launch, const kernel_launch *next);
 
 /* Seeded, so that a failure repeats; NORIA_EMULATED_SEED picks another schedule. */
 unsigned random_below(unsigned limit);
 [[noreturn]] __attribute__((format(printf, 1, 2))) void fault(const char *format, ...);
 
-void run_grid(const void *kernel, dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()> &thread);
+/* ---- For the running thread ---- */
 
-extern int thread_number; /* within the block */
-extern void *dynamic_shared_memory;
+extern uint8_t *block_shared_memory;
+void check_shared(const char *operation, const void *address, size_t size, size_t alignment);
 
 void block_barrier();
-/* Waits for the other lanes of this thread's group of `lanes` (32 or 64). `operation` names the
- * instruction, which all must agree on. The result holds until this thread's next exchange. */
-const unsigned char *exchange_bytes(const char *operation, int lanes, const void *value, size_t size);
+void wait_for_previous_kernel();
+/* Lets other threads run, in a loop that waits for one of them. */
+void spin();
 
-template <typename T>
-lane_values<T> exchange(const char *operation, int lanes, const T &value) {
+/* Waits for the rest of the warp, which must be at the same `operation`, and returns every lane's
+ * value until this thread's next exchange. A lane that has exited brings poison. */
+const void *exchange_bytes(const char *operation, const void *value, size_t size);
+
+template <class T>
+const T *exchange(const char *operation, const T &value) {
     static_assert(sizeof(T) <= MAX_EXCHANGE_BYTES);
-    return {exchange_bytes(operation, lanes, &value, sizeof(T))};
+    return (const T *)exchange_bytes(operation, &value, sizeof(T));
 }
 
-/* Asynchronous copies to shared memory land only when the thread that made them waits. */
-void copy_later(void *destination, const void *source, size_t size);
-void commit_copies();
-void finish_copies(size_t groups_left);
+/* Asynchronous instructions take effect only when their thread waits for their group. */
+enum async_kind { COPIES, PRODUCTS, ASYNC_KINDS };
+void defer(async_kind kind, std::function<void()> effect);
+void commit_group(async_kind kind);
+void finish_groups(async_kind kind, size_t groups_left);
 
 }  // namespace emulation
 #pragma GCC visibility pop
