@@ -34,7 +34,6 @@ ALL_TARGETS = {
     "cuda": ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"],
     "rocm": ["gfx90a", "gfx1030"],
 }
-EMULATED_GPUS = ["hopper", "turing", "wave64"]
 
 RULES = """
 rule compile
@@ -60,7 +59,6 @@ class Options:
     sanitize: str | None = None
     cuda: str | None = None  # targets: "all", "native", or a list with commas
     rocm: str | None = None
-    emulate: str | None = None  # some of EMULATED_GPUS, with commas
     report: bool = False
 
 
@@ -187,7 +185,9 @@ def add_cuda(graph: Graph, options: Options, library: Path, nvcc: str, targets: 
 def add_rocm(graph: Graph, options: Options, library: Path, hipcc: str, targets: list[str]) -> None:
     hipcc = f"HIP_PLATFORM=amd {hipcc}"  # Otherwise it prefers nvcc, where that is installed.
     codes = " ".join(f"--offload-arch={target}" for target in targets)
-    flags = f"-x hip {GPU_FLAGS} -O3 {PLUGIN_HOST_FLAGS} {codes} {'-Werror' if options.strict else ''}"
+    flags = (
+        f"-x hip {GPU_FLAGS} -O3 {PLUGIN_HOST_FLAGS} -Wno-unused-result {codes} {'-Werror' if options.strict else ''}"
+    )
     flags += " -save-temps=obj" if options.report else ""
     flags += f" {os.environ.get('HIPFLAGS', '')}"
     objects = [graph.compile(path, hipcc, flags, "rocm") for path in sources("native/cuda/*.cu")]
@@ -196,26 +196,6 @@ def add_rocm(graph: Graph, options: Options, library: Path, hipcc: str, targets:
 
 
 ADD_PLUGIN: dict[str, Callable[[Graph, Options, Path, str, list[str]], None]] = {"cuda": add_cuda, "rocm": add_rocm}
-
-
-def add_emulation(graph: Graph, options: Options, library: Path, name: str) -> None:
-    """The GPU plug-in's own source, compiled for this CPU. Only tests load it."""
-    if name not in EMULATED_GPUS:
-        raise BuildError(f"{name!r} is not one of {', '.join(EMULATED_GPUS)}")
-    compiler = os.environ.get("CXX", "c++")
-    flags = f"-x c++ {GPU_FLAGS} {PLUGIN_HOST_FLAGS} -Wno-unknown-pragmas {'-Werror' if options.strict else ''}"
-    flags += f" -Itests/emulation -DNORIA_EMULATION -DEMULATE_{name.upper()} -march=native -fno-math-errno -g1"
-    parts = {
-        "native/cuda/*.cu": "-O1 -fsanitize=alignment,bounds -fno-sanitize-recover",
-        "tests/emulation/*.cpp": "-O3",
-    }
-    objects = [
-        graph.compile(path, compiler, f"{flags} {own_flags} {os.environ.get('CXXFLAGS', '')}", name)
-        for pattern, own_flags in parts.items()
-        for path in sources(pattern)
-    ]
-    link_flags = f"-shared -pthread -fsanitize=alignment -Wl,{PLUGIN_LINK_OPTIONS},-z,nodelete"
-    graph.link(f"libnoria-{name}.so", [*objects, library], compiler, link_flags)
 
 
 def remove_if_stale(plugin: Path) -> None:
@@ -251,8 +231,6 @@ def build(options: Options) -> Path:
             )
         else:
             raise BuildError(f"the {vendor} compiler ({'nvcc' if vendor == 'cuda' else 'hipcc'}) was not found")
-    for name in options.emulate.split(",") if options.emulate else []:
-        add_emulation(graph, options, library, name)
     graph.run()
     return output
 
@@ -301,9 +279,6 @@ def main() -> None:
     for vendor, targets in ALL_TARGETS.items():
         help_text = f"also build this GPU plug-in, for `native`, `all` (the default) or some of {','.join(targets)}"
         parser.add_argument(f"--{vendor}", nargs="?", const="all", metavar="TARGETS", help=help_text)
-    emulated = ",".join(EMULATED_GPUS)
-    help_text = f"also compile the GPU source for the CPU, for the tests, as some of {emulated}"
-    parser.add_argument("--emulate", nargs="?", const=emulated, metavar="GPUS", help=help_text)
     parser.add_argument("--report", action="store_true", help="keep the GPU compilers' reports and assembly")
     try:
         build(Options(**vars(parser.parse_args())))

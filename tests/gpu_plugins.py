@@ -1,9 +1,12 @@
-"""The GPU plug-ins that tests run on: the emulated ones always, and a real one where it is built and finds a card."""
+"""The GPU plug-ins that tests run on: the emulated ones always, and a real one where it is built and finds a card.
+
+Run as a script, this builds the emulated ones that it is given, or all that the tests would use.
+"""
 
 import fcntl
 import functools
 import os
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -12,8 +15,13 @@ from noria.errors import NoriaError
 
 ROOT = Path(__file__).resolve().parents[1]
 EMULATED = ["hopper", "turing", "wave64"]
-# Apart from the library's own folder, which may hold a sanitised build or belong to an install.
 EMULATION_FOLDER = ROOT / ".build-emulation"
+EMULATION_FLAGS = "-Itests/emulation -DNORIA_EMULATION -march=native -fno-math-errno -g1 -Wno-unknown-pragmas"
+EMULATION_SOURCES = {
+    "native/cuda/*.cu": "-O1 -fsanitize=alignment,bounds -fno-sanitize-recover",
+    "tests/emulation/*.cpp": "-O3",
+}
+CXX = os.environ.get("CXX", "c++")
 
 
 def describe(path):
@@ -45,9 +53,29 @@ def plugin_path(name):
     """An emulated plug-in is brought up to date the first time that it is asked for."""
     if name not in EMULATED:
         return LIBRARY_FOLDER / f"libnoria-{name}.so"
-    EMULATION_FOLDER.mkdir(exist_ok=True)
-    with (EMULATION_FOLDER / "lock").open("w") as lock:
+    return build_emulated(name)
+
+
+def build_emulated(name):
+    """Compile the plug-in's own source for this CPU."""
+    build = runpy.run_path(str(ROOT / "build.py"))
+    graph = build["Graph"](EMULATION_FOLDER / name)
+    flags = f"-x c++ {build['GPU_FLAGS']} {build['PLUGIN_HOST_FLAGS']} {EMULATION_FLAGS} -DEMULATE_{name.upper()}"
+    objects = [
+        graph.compile(path, CXX, f"{flags} {own_flags} {os.environ.get('CXXFLAGS', '')}")
+        for pattern, own_flags in EMULATION_SOURCES.items()
+        for path in build["sources"](pattern)
+    ]
+    link_flags = f"-shared -pthread -fsanitize=alignment -Wl,{build['PLUGIN_LINK_OPTIONS']},-z,nodelete"
+    library = os.path.relpath(LIBRARY_FOLDER / "libnoria.so", ROOT)
+    plugin = graph.link(f"libnoria-{name}.so", [*objects, library], CXX, link_flags)
+    (EMULATION_FOLDER / name).mkdir(parents=True, exist_ok=True)
+    with (EMULATION_FOLDER / name / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        options = ["--folder", EMULATION_FOLDER, "--strict", "--emulate", name]
-        subprocess.run([sys.executable, ROOT / "build.py", *options], check=True)
-    return EMULATION_FOLDER / "lib" / f"libnoria-{name}.so"
+        graph.run()
+    return ROOT / plugin
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or plugin_names():
+        print(plugin_path(name))

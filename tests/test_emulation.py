@@ -1,14 +1,22 @@
 """The emulated GPU finds the mistakes that it is there to find."""
 
-import os
 import shlex
 import subprocess
 
 import pytest
 
-from gpu_plugins import EMULATION_FOLDER, ROOT, plugin_names, plugin_path
+from gpu_plugins import CXX, EMULATION_FOLDER, ROOT, plugin_names, plugin_path
 
-CASES = ["block_barrier", "divergence", "overrun", "async_copy", "bulk_copy", "overlapped_launch", "upload_stream", "host_reuse"]
+CASES = [
+    "block_barrier",
+    "divergence",
+    "overrun",
+    "async_copy",
+    "bulk_copy",
+    "overlapped_launch",
+    "upload_stream",
+    "host_reuse",
+]
 
 
 @pytest.fixture(scope="module")
@@ -17,10 +25,10 @@ def planted_faults(tmp_path_factory):
         pytest.skip("NORIA_TEST_GPUS leaves out the emulated Hopper")
     plugin_path("hopper")
     program = tmp_path_factory.mktemp("emulation") / "planted_faults"
-    runtime = (EMULATION_FOLDER / "objects/hopper/tests/emulation").glob("*.o")
+    runtime = (EMULATION_FOLDER / "hopper/objects/tests/emulation").glob("*.o")
     flags = ["-std=c++17", "-pthread", "-Inative", "-Itests/emulation", "-DNORIA_EMULATION", "-DEMULATE_HOPPER"]
     command = [
-        *shlex.split(os.environ.get("CXX", "c++")),
+        *shlex.split(CXX),
         *flags,
         *runtime,
         "-xc++",
