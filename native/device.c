@@ -4,8 +4,6 @@
 
 #include "error.h"
 
-#pragma weak noria_cpu_backend
-
 /* A plug-in is never unloaded: GPU runtimes leave threads and exit handlers behind. */
 static noria_status load_plugin(const char *path, const backend_api **api, noria_error *error) {
     if (!path) return fail(error, "no GPU plug-in was named");
@@ -24,7 +22,6 @@ noria_status noria_gpu_describe(const char *plugin, int32_t index, noria_gpu *ou
 noria_status device_open(device *d, noria_place place, backend_setup setup, noria_error *error) {
     *d = (device){.api = &noria_cpu_backend, .setup = setup};
     if (place == NORIA_ON_GPU) TRY(load_plugin(setup.settings->gpu_plugin, &d->api, error));
-    if (!d->api) return fail(error, "this build has no CPU back end");
     int32_t max_rows = setup.settings->max_rows;
     d->setup.tile_rows = d->api->tile_rows < max_rows ? d->api->tile_rows : max_rows;
     backend *instance = NULL;

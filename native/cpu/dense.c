@@ -1,0 +1,52 @@
+/* The operations that treat every row alike: embed, matmul and select. */
+#include <string.h>
+
+#include "cpu.h"
+
+typedef struct {
+    const backend *b;
+    const noria_embed *embed;
+    const noria_row *rows;
+    row_range output;
+} embed_job;
+
+static void embed_row(void *context, int32_t row) {
+    const embed_job *job = context;
+    job->b->kernels->read_row(&job->b->weights[job->embed->table].first, job->rows[row].token, job->embed->scale,
+                              job->output.data + (size_t)row * job->output.width);
+}
+
+noria_status run_embed(backend *b, const noria_op *op, tile rows, noria_error *error) {
+    (void)error;
+    embed_job job = {b, &op->embed, b->batch->rows + rows.first_row, rows_of(b, op->output, rows)};
+    for_each_row(b, embed_row, &job, job.output.count, job.output.width);
+    return NORIA_OK;
+}
+
+noria_status run_matmul(backend *b, const noria_op *op, tile rows, noria_error *error) {
+    const noria_matmul *m = &op->matmul;
+    projection parts[NORIA_MAX_PARTS];
+    for (int32_t i = 0; i < m->n_parts; i++)
+        parts[i] = (projection){.weights = matrix_of(b, m->weights[i], 0), .bias = vector_of(b, m->biases[i])};
+    TRY(prepare_parts(b, rows_of(b, op->input, rows), m->norm, parts, m->n_parts, error));
+
+    row_range output = rows_of(b, op->output, rows);
+    product products[NORIA_MAX_PARTS];
+    int32_t count = m->gate ? 1 : m->n_parts;
+    for (int32_t i = 0; i < count; output.data += parts[i++].weights.rows)
+        products[i] = (product){.parts = {parts[i]}, .gate = m->gate, .n_tokens = output.count, .output = output.data,
+                                .output_stride = (size_t)output.width, .scale = m->scale, .accumulate = m->accumulate};
+    if (m->gate) products[0].parts[1] = parts[1];
+    return run_products(b, products, count, error);
+}
+
+noria_status run_select(backend *b, const noria_op *op, tile rows, noria_error *error) {
+    (void)error;
+    row_range input = rows_of(b, op->input, rows), output = rows_of(b, op->output, rows);
+    for (int32_t row = 0; row < input.count; row++, input.data += input.width) {
+        if (!b->batch->rows[rows.first_row + row].wants_logits) continue;
+        memcpy(output.data, input.data, (size_t)input.width * sizeof(float));
+        output.data += output.width;
+    }
+    return NORIA_OK;
+}

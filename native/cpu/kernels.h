@@ -1,0 +1,107 @@
+/* What one instruction set provides. kernels/ is compiled once per tier to fill this table.
+ * Within a tier, a result never depends on how work is cut into calls or on a matrix's layout. */
+#ifndef NORIA_KERNELS_H
+#define NORIA_KERNELS_H
+
+#include <stddef.h>
+
+#include "noria.h"
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+/* Rows are in the file's layout, or `packed`: panels of `panel_rows` rows, interleaved word by word. */
+typedef struct {
+    const uint8_t *data;
+    uint32_t type;
+    int32_t columns, rows;
+    bool packed;
+} matrix;
+
+typedef struct {
+    const float *weight; /* NULL for no normalisation */
+    float epsilon;
+} rms_norm;
+
+/* weights * input + bias, where the inputs were prepared for the weights' type. */
+typedef struct {
+    matrix weights;
+    const uint8_t *inputs;
+    size_t input_stride;
+    const float *bias;
+} projection;
+
+/* For each token t: output[output_rows[t]] (+)= scale * shares[t] * y(inputs[input_rows[t]]), where y
+ * is parts[0], or gate(parts[0]) * parts[1]. A NULL row list stands for t, and NULL shares for 1. */
+typedef struct {
+    projection parts[2];
+    noria_gate gate;
+    int32_t n_tokens;
+    const int32_t *input_rows, *output_rows;
+    const float *shares;
+    float *output;
+    size_t output_stride;
+    float scale;
+    bool accumulate;
+} product;
+
+/* Softmax is taken over spans at absolute positions, which are then merged in order. */
+enum { SPAN_POSITIONS = 4 * NORIA_PAGE_POSITIONS, GROUP_QUERIES = 48 };
+
+/* How query or key heads are normalised and rotated. */
+typedef struct {
+    int32_t head_size, rotated; /* the first `rotated` values of a head turn */
+    noria_rope_style style;
+    rms_norm norm;
+    float scale;
+} head_transform;
+
+/* Queries of one sequence that share a KV head, in order of position. */
+typedef struct {
+    int32_t head_size, count;
+    uint8_t *const *pages; /* the sequence's */
+    size_t head_offset;    /* of the KV head, within a page */
+    int32_t positions[GROUP_QUERIES];
+    const float *queries[GROUP_QUERIES];
+    float *outputs[GROUP_QUERIES];
+} query_group;
+
+typedef struct {
+    int32_t panel_rows;    /* `multiply` and `pack` start at multiples of this */
+    int32_t strip_rows;    /* the rows that a wide product works on at once */
+    int32_t narrow_tokens; /* products up to this wide read their weights without unpacking them */
+
+    size_t (*prepared_bytes)(uint32_t type, int32_t columns);
+    /* Normalises one input row, and quantises it to suit weights of `type`. */
+    void (*prepare)(uint32_t type, const float *input, int32_t columns, rms_norm norm, uint8_t *out);
+    size_t (*unpacked_bytes)(uint32_t type, int32_t columns);
+    /* `scratch` holds unpacked_bytes for each part. `next` is the weights that the caller expects to
+     * need afterwards, to be fetched meanwhile, or NULL. */
+    void (*multiply)(const product *p, int32_t first_row, int32_t end_row, uint8_t *scratch, const uint8_t *next);
+    /* The size of one packed panel, or 0 if such a matrix cannot be packed. */
+    size_t (*panel_bytes)(uint32_t type, int32_t columns);
+    void (*pack)(const matrix *m, int32_t first_row, int32_t end_row, uint8_t *out);
+    void (*read_row)(const matrix *m, int32_t row, float scale, float *out);
+    /* out += scale * values, rounded as an accumulating product rounds it. */
+    void (*add_scaled)(float *out, const float *values, float scale, int32_t count);
+    /* Writes `used` indexes and shares, as noria_route describes. Overwrites the scores. */
+    void (*choose_experts)(float *scores, int32_t count, int32_t used, bool normalize, int32_t *indexes, float *shares);
+
+    size_t (*head_page_bytes)(int32_t head_size);
+    /* `turns` holds `rotated` cosines, then as many signed sines, one for each value. */
+    void (*transform_head)(const head_transform *how, const float *turns, float *head);
+    void (*store_head)(uint8_t *head_page, int32_t slot, const float *key, const float *value, int32_t head_size);
+    void (*attend)(const query_group *group);
+    /* The same in two stages, so that threads can share one long context. Partial results take
+     * partial_floats each, and lie span by span, query by query. */
+    size_t (*partial_floats)(int32_t head_size);
+    void (*attend_span)(const query_group *group, int32_t span, float *partials);
+    void (*merge_spans)(const query_group *group, const float *partials);
+} cpu_kernels;
+
+/* NULL selects the best tier. Fails if this processor cannot run the one named. */
+noria_status select_kernels(const char *tier, const cpu_kernels **out, noria_error *error);
+
+#endif

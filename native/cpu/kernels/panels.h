@@ -1,0 +1,39 @@
+/* A panel is LANES rows of a matrix. These read one in chunks, whichever layout it is in. */
+#ifndef NORIA_PANELS_H
+#define NORIA_PANELS_H
+
+#include "formats.h"
+#include "tier.h"
+
+enum { CHUNK_COLUMNS = 256, MAX_CHUNK_BYTES = CHUNK_COLUMNS * VECTOR_BYTES, CACHE_LINE = 64 };
+
+typedef struct {
+    const uint8_t *data;
+    size_t row_bytes;
+    int columns, rows; /* the last panel may be short */
+    bool packed;
+} panel;
+
+INLINE panel panel_of(const matrix *m, int first_row) {
+    size_t stride = row_bytes(m->type, m->columns);
+    return (panel){m->data + (size_t)first_row * stride, stride, m->columns, MIN(LANES, m->rows - first_row), m->packed};
+}
+
+/* Packs a file-layout panel's chunk that starts at `column`. Missing rows and columns read as zero. */
+void TIERED(pack_chunk)(uint32_t type, const panel *p, int column, uint8_t *out);
+/* Unpacks a whole panel; its vectors land `spacing` apart. */
+void TIERED(unpack_panel)(uint32_t type, const panel *p, vu32 *out, int spacing);
+
+INLINE int blocks_in_chunk(format f, const panel *p, int column) {
+    return CEIL_DIV(MIN(CHUNK_COLUMNS, p->columns - column), f.values);
+}
+
+/* The chunk in the packed layout: where it lies, or else in `buffer`. */
+INLINE const uint8_t *packed_chunk(uint32_t type, const panel *p, int column, uint8_t *buffer) {
+    format f = format_of(type);
+    if (p->packed) return p->data + (size_t)(column / f.values) * packed_block_bytes(f);
+    TIERED(pack_chunk)(type, p, column, buffer);
+    return buffer;
+}
+
+#endif

@@ -1,0 +1,87 @@
+/* AVX2 with FMA and F16C: 16 registers of 8 lanes. vector_avx512.h explains each name. */
+#include <immintrin.h>
+
+enum {
+    TILE_PANELS = 2,
+    TILE_TOKENS = 3,
+    NARROW_TILE_TOKENS = 4,
+    NARROW_TOKENS = 8,
+    ATTENTION_QUERIES = 6,
+    ATTENTION_VECTORS = 2,
+    BYTE_WEIGHT_BIAS = 0
+};
+
+INLINE vf32 fused(vf32 a, vf32 b, vf32 c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf32 smaller(vf32 a, vf32 b) { return _mm256_min_ps(a, b); }
+INLINE vf32 larger(vf32 a, vf32 b) { return _mm256_max_ps(a, b); }
+INLINE vi32 larger_ints(vi32 a, vi32 b) { return (vi32)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE vi32 round_to_ints(vf32 values) { return (vi32)_mm256_cvtps_epi32(values); }
+
+INLINE vf32 widen(vhalf halves) { return _mm256_cvtph_ps((__m128i)halves); }
+INLINE vhalf narrow(vf32 values) { return (vhalf)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vhalf low_halves(vu32 words) {
+    __m256i low = (__m256i)(words & 0xffff);
+    return (vhalf)_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+}
+INLINE void store_bytes(void *at, vi32 values) {
+    __m256i wide = (__m256i)values;
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+    _mm_storel_epi64(at, _mm_packs_epi16(shorts, shorts));
+}
+
+INLINE __m256i first_lanes(int count) { return (__m256i)((vi32){0, 1, 2, 3, 4, 5, 6, 7} < count); }
+INLINE vf32 load_first(const float *at, int count) { return _mm256_maskload_ps(at, first_lanes(count)); }
+INLINE void store_first(float *at, vf32 values, int count) { _mm256_maskstore_ps(at, first_lanes(count), values); }
+
+INLINE vi32 even_lanes(vi32 a, vi32 b) {
+    return (vi32)_mm256_permute4x64_epi64((__m256i)_mm256_shuffle_ps((vf32)a, (vf32)b, 0x88), 0xd8);
+}
+INLINE vi32 odd_lanes(vi32 a, vi32 b) {
+    return (vi32)_mm256_permute4x64_epi64((__m256i)_mm256_shuffle_ps((vf32)a, (vf32)b, 0xdd), 0xd8);
+}
+INLINE float sum_lanes(vf32 values) {
+    __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+    __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+}
+INLINE float largest_lane(vf32 values) {
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_max_ss(two, _mm_movehdup_ps(two))[0];
+}
+
+/* As many as fit in 16-bit partial sums, and in the registers. */
+INLINE int quads_per_dot(int bits) { return bits <= 5 ? 4 : bits == 6 ? 2 : 1; }
+
+INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
+    sum += (vi32)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
+    __asm__("" : "+x"(sum)); /* or GCC regroups the additions, and spills their terms */
+    return sum;
+}
+
+INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits) {
+    __m256i pairs = _mm256_setzero_si256();
+    UNROLL for (int i = 0; i < quads_per_dot(bits); i++) {
+        __m256i w = (__m256i)weights[i], x = (__m256i)splat_word(load_word(inputs + 4 * i));
+        /* Unsigned 8-bit weights could saturate, so those stay signed and lend their signs. */
+        __m256i products =
+            bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)) : _mm256_maddubs_epi16(w, x);
+        pairs = _mm256_add_epi16(pairs, products);
+    }
+    return dot_pairs(sum, (vu32)pairs, splat_word(0x00010001));
+}
+
+INLINE __m256i load_two_rows(const uint8_t *at, size_t step) {
+    return _mm256_loadu2_m128i((const void *)(at + step), (const void *)at);
+}
+
+INLINE void transpose_words(const uint8_t *rows, size_t stride, vu32 out[4]) {
+    __m256i a = load_two_rows(rows, 4 * stride), b = load_two_rows(rows + stride, 4 * stride);
+    __m256i c = load_two_rows(rows + 2 * stride, 4 * stride), d = load_two_rows(rows + 3 * stride, 4 * stride);
+    __m256i ab_low = _mm256_unpacklo_epi32(a, b), ab_high = _mm256_unpackhi_epi32(a, b);
+    __m256i cd_low = _mm256_unpacklo_epi32(c, d), cd_high = _mm256_unpackhi_epi32(c, d);
+    out[0] = (vu32)_mm256_unpacklo_epi64(ab_low, cd_low);
+    out[1] = (vu32)_mm256_unpackhi_epi64(ab_low, cd_low);
+    out[2] = (vu32)_mm256_unpacklo_epi64(ab_high, cd_high);
+    out[3] = (vu32)_mm256_unpackhi_epi64(ab_high, cd_high);
+}

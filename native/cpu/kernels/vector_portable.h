@@ -1,0 +1,90 @@
+/* Plain C on four lanes, which compilers map to SSE2 or NEON. vector_avx512.h explains each name. */
+
+enum {
+    TILE_PANELS = 2,
+    TILE_TOKENS = 2,
+    NARROW_TILE_TOKENS = 2,
+    NARROW_TOKENS = 2,
+    ATTENTION_QUERIES = 6,
+    ATTENTION_VECTORS = 2,
+    BYTE_WEIGHT_BIAS = 0
+};
+
+typedef int16_t vi16 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t vu16 __attribute__((vector_size(VECTOR_BYTES)));
+
+/* Rounded twice: the processor may lack a fused instruction, and a library call would be slow. */
+INLINE vf32 fused(vf32 a, vf32 b, vf32 c) { return a * b + c; }
+INLINE vf32 smaller(vf32 a, vf32 b) { return select_floats(a < b, a, b); }
+INLINE vf32 larger(vf32 a, vf32 b) { return select_floats(a > b, a, b); }
+INLINE vi32 select_ints(vi32 mask, vi32 yes, vi32 no) { return (mask & yes) | (~mask & no); }
+INLINE vi32 larger_ints(vi32 a, vi32 b) { return select_ints(a > b, a, b); }
+INLINE vi32 round_to_ints(vf32 values) { return (vi32)((vu32)(values + 0x1.8p23f) - (vu32)splat(0x1.8p23f)); }
+
+INLINE vhalf low_halves(vu32 words) { return __builtin_convertvector(words, vhalf); }
+
+INLINE vf32 widen(vhalf halves) {
+    vu32 bits = __builtin_convertvector(halves, vu32);
+    vi32 size = (vi32)(bits & 0x7fff);
+    vi32 normal = ((size << 13) + (112 << 23)) | ((size >= 0x7c00) & 0x7f800000);
+    vi32 subnormal = (vi32)(to_floats(size) * 0x1p-24f);
+    return (vf32)((vu32)select_ints(size < 0x400, subnormal, normal) | (bits & 0x8000) << 16);
+}
+
+INLINE vhalf narrow(vf32 values) {
+    vu32 bits = (vu32)values & 0x7fffffff;
+    vi32 size = (vi32)bits;
+    vi32 normal = (vi32)((bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13);
+    vi32 subnormal = round_to_ints((vf32)bits * 0x1p24f);
+    vi32 beyond = 0x7c00 | ((size > 0x7f800000) & 0x200);
+    vi32 half = select_ints(size < 113 << 23, subnormal, select_ints(size < 143 << 23, normal, beyond));
+    return low_halves((vu32)half | ((vu32)values >> 16 & 0x8000));
+}
+
+INLINE void store_bytes(void *at, vi32 values) {
+    UNROLL for (int i = 0; i < LANES; i++)((int8_t *)at)[i] = (int8_t)values[i];
+}
+
+INLINE vf32 load_first(const float *at, int count) {
+    vf32 values = {0};
+    for (int i = 0; i < count; i++) values[i] = at[i];
+    return values;
+}
+INLINE void store_first(float *at, vf32 values, int count) {
+    for (int i = 0; i < count; i++) at[i] = values[i];
+}
+
+INLINE vi32 even_lanes(vi32 a, vi32 b) { return (vi32){a[0], a[2], b[0], b[2]}; }
+INLINE vi32 odd_lanes(vi32 a, vi32 b) { return (vi32){a[1], a[3], b[1], b[3]}; }
+INLINE float sum_lanes(vf32 values) { return (values[0] + values[2]) + (values[1] + values[3]); }
+INLINE float largest_lane(vf32 values) {
+    vf32 two = larger(values, (vf32){values[2], values[3], values[0], values[1]});
+    return two[0] > two[1] ? two[0] : two[1];
+}
+
+INLINE int quads_per_dot(int bits) { return bits <= 5 ? 4 : bits == 6 ? 2 : 1; }
+
+INLINE vi32 low_shorts(vu32 words) { return (vi32)(words << 16) >> 16; }
+INLINE vi16 low_bytes(vu32 words) { return (vi16)((vu16)words << 8) >> 8; }
+
+INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
+    return sum + low_shorts(weights) * low_shorts(inputs) + ((vi32)weights >> 16) * ((vi32)inputs >> 16);
+}
+
+INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits) {
+    vi16 pairs = {0};
+    UNROLL for (int i = 0; i < quads_per_dot(bits); i++) {
+        vu32 x = splat_word(load_word(inputs + 4 * i));
+        pairs += low_bytes(weights[i]) * low_bytes(x) + ((vi16)weights[i] >> 8) * ((vi16)x >> 8);
+    }
+    return sum + low_shorts((vu32)pairs) + ((vi32)pairs >> 16);
+}
+
+INLINE void transpose_words(const uint8_t *rows, size_t stride, vu32 out[4]) {
+    vi32 a = (vi32)load_words(rows), b = (vi32)load_words(rows + stride);
+    vi32 c = (vi32)load_words(rows + 2 * stride), d = (vi32)load_words(rows + 3 * stride);
+    out[0] = (vu32)even_lanes(even_lanes(a, b), even_lanes(c, d));
+    out[1] = (vu32)even_lanes(odd_lanes(a, b), odd_lanes(c, d));
+    out[2] = (vu32)odd_lanes(even_lanes(a, b), even_lanes(c, d));
+    out[3] = (vu32)odd_lanes(odd_lanes(a, b), odd_lanes(c, d));
+}

@@ -1,0 +1,81 @@
+/* Where each weight is, and its move from the file's layout to the packed one. */
+#include <stdlib.h>
+
+#include "cpu.h"
+#include "os.h"
+#include "program.h"
+
+enum { PACK_TASK_BYTES = 2 * HUGE_PAGE_BYTES };
+
+noria_status load_weights(backend *b, noria_error *error) {
+    const noria_program *program = b->program;
+    if (!(b->weights = calloc((size_t)program->n_weights + 1, sizeof *b->weights))) return out_of_memory(error);
+    for (const noria_op *op = program->ops; op < program->ops + program->n_ops; op++) {
+        if (op->place != NORIA_ON_CPU) continue;
+        int32_t used[MAX_OP_WEIGHTS];
+        for (int i = 0, count = op_weights(op, used); i < count; i++) {
+            const noria_weight *w = &program->weights[used[i]];
+            const void *data = NULL;
+            if (!b->setup->streamed[used[i]]) TRY(weight_resident(b->setup->store, used[i], &data, error));
+            b->weights[used[i]].first = (matrix){data, w->type, w->columns, w->rows, false};
+            if (w->rows > 1 || op->kind != NORIA_OP_EMBED)
+                b->unpacked_stride = MAX(b->unpacked_stride, 2 * b->kernels->unpacked_bytes(w->type, w->columns));
+        }
+    }
+    return region_grow(&b->unpacked, b->unpacked_stride * (size_t)b->threads, error);
+}
+
+void free_weights(backend *b) {
+    for (int32_t i = 0; b->weights && i < b->program->n_weights; i++)
+        if (b->weights[i].packed_size) os_release((void *)b->weights[i].first.data, b->weights[i].packed_size);
+    free(b->weights);
+}
+
+static size_t packed_matrix_bytes(const backend *b, const matrix *m) {
+    return (size_t)CEIL_DIV(m->rows, b->kernels->panel_rows) * b->kernels->panel_bytes(m->type, m->columns);
+}
+
+matrix matrix_of(const backend *b, int32_t weight, int32_t expert) {
+    matrix m = b->weights[weight].first;
+    if (expert) m.data += (size_t)expert * (m.packed ? packed_matrix_bytes(b, &m) : matrix_bytes(&b->program->weights[weight]));
+    return m;
+}
+
+typedef struct {
+    backend *b;
+    int32_t weight, task_rows, tasks_per_matrix;
+    uint8_t *out;
+} pack_job;
+
+static void pack_task(void *context, int task, int member) {
+    (void)member;
+    const pack_job *job = context;
+    int32_t expert = task / job->tasks_per_matrix, first = task % job->tasks_per_matrix * job->task_rows;
+    matrix m = matrix_of(job->b, job->weight, expert);
+    int32_t end = MIN(first + job->task_rows, m.rows);
+    job->b->kernels->pack(&m, first, end, job->out + (size_t)expert * packed_matrix_bytes(job->b, &m));
+    size_t stride = row_bytes(m.type, m.columns);
+    weight_release(job->b->setup->store, job->weight, ((size_t)expert * m.rows + first) * stride, (size_t)(end - first) * stride);
+}
+
+static void pack_weight(backend *b, int32_t index) {
+    cpu_weight *w = &b->weights[index];
+    size_t panel_bytes = w->first.data && w->first.rows > 1 ? b->kernels->panel_bytes(w->first.type, w->first.columns) : 0;
+    if (!panel_bytes) return;
+    int32_t experts = b->program->weights[index].experts;
+    size_t size = (size_t)experts * packed_matrix_bytes(b, &w->first);
+    pack_job job = {b, index, (int32_t)CEIL_DIV(PACK_TASK_BYTES, panel_bytes) * b->kernels->panel_rows, 0, os_reserve(size)};
+    if (!job.out) return; /* the file's layout gives the same answer */
+    job.tasks_per_matrix = CEIL_DIV(w->first.rows, job.task_rows);
+    team_run(b->team, pack_task, &job, experts * job.tasks_per_matrix);
+    weight_lock_copy(b->setup->store, job.out, size);
+    w->first.data = job.out;
+    w->first.packed = true;
+    w->packed_size = size;
+}
+
+void pack_weights(backend *b, double seconds) {
+    double deadline = os_seconds() + seconds;
+    while (b->next_to_pack < b->program->n_weights && os_seconds() < deadline && !is_cancelled(b->setup->settings->control))
+        pack_weight(b, b->next_to_pack++);
+}
