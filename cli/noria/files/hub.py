@@ -1,11 +1,13 @@
 """Models from the Hugging Face hub, through its client and into its usual cache."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
 from noria.errors import NoriaError, UsageError
 from noria.files.choose import choose_model, gguf_models, listing
@@ -45,13 +47,11 @@ class RemoteRepo:
         self.names: list[str] = [file.rfilename for file in info.siblings or []]
 
     def fetch(self, name: str) -> Path:
-        is_large = name not in SETTINGS_FILES
-        if cached := huggingface_hub.try_to_load_from_cache(self._repo, name, revision=self._revision):
-            is_large &= not isinstance(cached, str)
-        if is_large:
+        cached = huggingface_hub.try_to_load_from_cache(self._repo, name, revision=self._revision)
+        if takes_long := name not in SETTINGS_FILES and not isinstance(cached, str):
             self._reporter.status(f"Downloading {self._repo}/{name}")
-        if not constants.HF_HUB_DISABLE_PROGRESS_BARS:
-            (utils.enable_progress_bars if is_large and self._reporter.shows_bars else utils.disable_progress_bars)()
+        if constants.HF_HUB_DISABLE_PROGRESS_BARS is None:  # else the user has chosen
+            (enable_progress_bars if takes_long and self._reporter.shows_bars else disable_progress_bars)()
         with _hub_errors(self._repo, f"download {self._repo}/{name}"):
             return Path(huggingface_hub.hf_hub_download(self._repo, name, revision=self._revision))
 
@@ -117,7 +117,7 @@ def _open(repo: str, wanted: str, offline: bool, reporter: Reporter) -> tuple[Re
 
 def fetch_model(repo: str, tag: str | None, quant: str | None, offline: bool, reporter: Reporter) -> Path:
     """A repository's GGUF with that tag; or, failing that or given `quant`, a conversion of its safetensors."""
-    utils.logging.set_verbosity_error()  # its retries and advice would bury the one message that counts
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # its advice would bury the message that counts
     source, limitation = _open(repo, f"{repo}:{tag}" if tag else repo, offline, reporter)
     models = gguf_models(source.names)
     if not quant and (name := choose_model(models, tag, repo)):

@@ -1,0 +1,100 @@
+"""The tensors of a safetensors checkpoint, read a piece at a time."""
+
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+
+from noria.errors import NoriaError
+from noria.files.convert.settings import LFS_POINTER, Settings, refuse_lfs_pointer
+
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+class Stored(NamedTuple):
+    """A tensor, or a run of its rows."""
+
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]  # slowest dimension first
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def part(self, first_value: int, shape: tuple[int, ...]) -> "Stored":
+        return self._replace(shape=shape, offset=self.offset + first_value * np.dtype(_STORAGE[self.dtype]).itemsize)
+
+    def pieces(self, values: int) -> list["Stored"]:
+        """Flat pieces of that many values each, and one for the rest."""
+        return [self.part(start, (min(values, self.size - start),)) for start in range(0, self.size, values)]
+
+    def read(self) -> NDArray[np.float32]:
+        # Not safetensors' reader: NumPy has no bfloat16, and its mapping would keep the whole file resident.
+        try:
+            raw = np.fromfile(self.path, _STORAGE[self.dtype], self.size, offset=self.offset)
+        except OSError as error:
+            raise NoriaError(f"cannot read {self.path}: {error.strerror}") from None
+        if raw.size != self.size:
+            raise NoriaError(f"{self.path} was cut short while it was read")
+        if self.dtype == "BF16":
+            raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+        return raw.astype(np.float32, copy=False)
+
+
+def weight_files(folder: Path, names: list[str]) -> list[str]:
+    """Which of a checkpoint's files hold its weights. Only the index has to be in the folder already."""
+    if SINGLE_FILE in names:
+        return [SINGLE_FILE]
+    if INDEX_FILE not in names:
+        return sorted(name for name in names if name.endswith(".safetensors") and not name.startswith("."))
+    index = Settings.read(folder / INDEX_FILE)
+    listed = sorted({str(name) for name in index.require("weight_map", dict).values()})
+    for name in listed:
+        if name not in names:
+            index.fail(f"the shard {name} is missing")
+    return listed
+
+
+def _read_header(path: Path) -> list[Stored]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(LFS_POINTER))
+            refuse_lfs_pointer(path, start)
+            with safetensors.safe_open(path, "np"):  # checks the header, the offsets and the file's length
+                header_size = int.from_bytes(start[:8], "little")
+            file.seek(8)
+            header = json.loads(file.read(header_size))
+    except safetensors.SafetensorError as error:
+        raise NoriaError(f"{path} is cut short, damaged or not a safetensors file ({error})") from None
+    except OSError as error:
+        raise NoriaError(f"cannot read {path}: {error.strerror or error}") from None
+    header.pop("__metadata__", None)
+    tensors = [
+        Stored(name, path, entry["dtype"], tuple(entry["shape"]), 8 + header_size + entry["data_offsets"][0])
+        for name, entry in header.items()
+    ]
+    for tensor in tensors:
+        if tensor.dtype not in _STORAGE:
+            raise NoriaError(f"{path}: {tensor.name} is {tensor.dtype}, not one of {', '.join(_STORAGE)}")
+        if not 1 <= len(tensor.shape) <= 3 or not tensor.size:
+            raise NoriaError(f"{path}: {tensor.name} has the unexpected shape {list(tensor.shape)}")
+    return tensors
+
+
+def read_checkpoint(folder: Path) -> list[Stored]:
+    files = weight_files(folder, [path.name for path in folder.iterdir()])
+    if not files:
+        raise NoriaError(f"{folder} holds no .safetensors file (PyTorch's .bin and .pth files are not read)")
+    tensors: dict[str, Stored] = {}
+    for tensor in (tensor for name in files for tensor in _read_header(folder / name)):
+        if (earlier := tensors.setdefault(tensor.name, tensor)) is not tensor:
+            raise NoriaError(f"{folder}: {tensor.name} is in both {earlier.path.name} and {tensor.path.name}")
+    return list(tensors.values())

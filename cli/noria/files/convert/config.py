@@ -1,0 +1,171 @@
+"""config.json and generation_config.json as GGUF metadata, in the layouts of transformers 4 and 5."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from noria.engine.binding import lib
+from noria.files.convert.settings import Settings
+from noria.models import FAMILIES
+
+MAX_LAYERS = 1024
+MAX_VOCABULARY = 2**21
+
+_FAMILY_OF = {model_type: family for family in FAMILIES.values() for model_type in family.model_types}
+
+# Keys that change the computation, with the values under which they do not.
+_NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "hidden_act": ["silu", "swish"],
+    "partial_rotary_factor": [1],
+    "decoder_sparse_step": [1],
+    "mlp_only_layers": [[]],
+    "truncate": [True],
+}
+
+
+def _refuse_unsupported(settings: Settings) -> None:
+    for key, values in _NEUTRAL_VALUES.items():
+        if key in settings and settings.values[key] not in values:
+            settings.refuse(key)
+
+
+class Config:
+    """A checkpoint's config.json. `metadata` holds its GGUF keys, and `notices` what the user should know."""
+
+    def __init__(self, folder: Path) -> None:
+        file = Settings.read(folder / "config.json")
+        name = file.require("model_type", str)
+        if name not in _FAMILY_OF:
+            file.fail(f"the model_type {name!r} is not one of {', '.join(_FAMILY_OF)}")
+        if "quantization_config" in file:
+            method = file.section("quantization_config").optional("quant_method", str, "quantization_config")
+            file.fail(f"the checkpoint is already quantised ({method}); convert the original or use a GGUF of it")
+        self.family = family = _FAMILY_OF[name]
+        self.settings = settings = Settings(file.path, {**family.model_types[name], **file.values})
+        _refuse_unsupported(settings)
+
+        self.architecture = family.architecture
+        self.layers = settings.count("num_hidden_layers", most=MAX_LAYERS)
+        self.vocabulary_size = settings.count("vocab_size", most=MAX_VOCABULARY)
+        self.tied = settings.optional("tie_word_embeddings", bool, False)
+        self.rope_factors: list[float] = []
+        self.notices: list[str] = []
+        self._keys: dict[str, Any] = {gguf: settings.positive(key) for key, gguf in family.config_keys.items()}
+        self._add_shape()
+        self._add_experts()
+        self._add_rope()
+        self._limit_to_window()
+        self.metadata = {f"{self.architecture}.{key}": value for key, value in self._keys.items()}
+
+    def _add_shape(self) -> None:
+        settings = self.settings
+        width, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+        self.head_size = settings.count("head_dim", width // heads, most=lib.NORIA_MAX_HEAD_SIZE)
+        self._keys |= {
+            "block_count": self.layers,
+            "vocab_size": self.vocabulary_size,
+            "context_length": settings.count("max_position_embeddings"),
+            "embedding_length": width,
+            "feed_forward_length": settings.count("intermediate_size"),
+            "attention.head_count": heads,
+            "attention.head_count_kv": settings.count("num_key_value_heads", heads),
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": settings.positive("rms_norm_eps", 1e-6),
+        }
+
+    def _add_experts(self) -> None:
+        settings = self.settings
+        key = "num_experts" if "num_experts" in settings else "num_local_experts"
+        if key not in settings:
+            return
+        self._keys["expert_count"] = settings.count(key)
+        self._keys["expert_used_count"] = settings.count("num_experts_per_tok")
+        if "moe_intermediate_size" in settings:
+            self._keys["expert_feed_forward_length"] = settings.count("moe_intermediate_size")
+        if not settings.optional("norm_topk_prob", bool, True):
+            self._keys["expert_weights_norm"] = False
+            self.notices.append("norm_topk_prob is false, which Noria honours and llama.cpp ignores")
+
+    def _add_rope(self) -> None:
+        settings = self.settings
+        rope = settings.section("rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters")
+        _refuse_unsupported(rope)
+        base = rope.positive("rope_theta", settings.positive("rope_theta", 10_000.0))
+        self._keys |= {"rope.dimension_count": self.head_size, "rope.freq_base": base}
+        kind = rope.optional("rope_type", str, rope.optional("type", str, None))
+        if kind == "linear":
+            self._keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.positive("factor")}
+        elif kind == "yarn":
+            self._add_yarn(rope)
+        elif kind == "llama3":
+            self.rope_factors = _llama3_factors(rope, base, self.head_size)
+        elif kind not in (None, "default"):
+            rope.fail(f"the rope type {kind!r} is not one of default, linear, yarn, llama3")
+        elif kind is None and rope.values.keys() - {"rope_theta", "partial_rotary_factor"}:
+            rope.fail("the rope settings have no rope_type")
+
+    def _add_yarn(self, rope: Settings) -> None:
+        context = self._keys["context_length"]
+        trained = rope.count("original_max_position_embeddings", context)
+        factor = rope.positive("factor", context / trained)
+        self._keys |= {
+            # Model cards tell users to add YaRN and leave max_position_embeddings as it is.
+            "context_length": max(context, min(int(trained * factor), 2**31 - 1)),
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": factor,
+            "rope.scaling.original_context_length": trained,
+        }
+        for key, usual in (("beta_fast", 32), ("beta_slow", 1)):
+            if rope.optional(key, float, 0) not in (0, usual):
+                self._keys[f"rope.scaling.yarn_{key}"] = rope.positive(key)
+                self.notices.append(f"YaRN's {key} is not {usual}, which Noria honours and llama.cpp ignores")
+
+        def magnitude(weight: float = 1.0) -> float:
+            return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+        wanted = magnitude()
+        if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+            wanted = magnitude(rope.positive("mscale")) / magnitude(rope.positive("mscale_all_dim"))
+        wanted = rope.positive("attention_factor", wanted)
+        if not math.isclose(wanted, magnitude()):
+            self._keys["rope.scaling.attn_factor"] = wanted / magnitude()  # readers multiply by the usual one
+
+    def _limit_to_window(self) -> None:
+        """These architectures have no sliding window in GGUF. Up to its length, full attention is the same."""
+        settings = self.settings
+        if not settings.optional("use_sliding_window", bool, False) or "sliding_window" not in settings:
+            return
+        if (window := settings.count("sliding_window")) < self._keys["context_length"]:
+            self._keys["context_length"] = window
+            self.notices.append(f"sliding attention is not supported, so the context length is its window, {window}")
+
+
+def _llama3_factors(rope: Settings, base: float, head_size: int) -> list[float]:
+    """What each frequency is divided by: 1 if it turned often in training, `factor` if hardly."""
+    factor, trained = rope.positive("factor"), rope.count("original_max_position_embeddings")
+    few, many = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+    factors = []
+    for index in range(0, head_size, 2):
+        turns = trained / (2 * math.pi * base ** (index / head_size))
+        kept = 0 if turns <= few else 1 if turns >= many else (turns - few) / (many - few)
+        factors.append(1 / (kept + (1 - kept) / factor))
+    return factors
+
+
+_SAMPLING_KEYS = {
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "repetition_penalty": ("penalty_repeat", float),
+}
+
+
+def sampling_metadata(generation: Settings) -> dict[str, Any]:
+    """The publisher's sampling defaults."""
+    return {
+        f"general.sampling.{name}": max(generation.require(key, kind), kind(0))  # some write -1 for "off"
+        for key, (name, kind) in _SAMPLING_KEYS.items()
+        if key in generation
+    }

@@ -1,0 +1,106 @@
+"""Which parts of a checkpoint make up each GGUF tensor."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+
+from noria.errors import NoriaError
+from noria.files.convert.checkpoint import Stored
+from noria.files.convert.config import Config
+
+EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+
+_MOE = r"model\.layers\.(?P<layer>\d{1,9})\.(?:mlp|block_sparse_moe)\."
+_ROUTER = re.compile(_MOE + r"(?:gate|router|router\.layer)\.weight")
+_ONE_EXPERT = re.compile(_MOE + r"experts\.(?P<expert>\d{1,9})\.(?P<part>w[123]|(?:gate|up|down)_proj)\.weight")
+_ALL_GATES_AND_UPS = re.compile(_MOE + r"(?:experts\.gate_up_proj|input_linear\.weight)")
+_ALL_DOWNS = re.compile(_MOE + r"(?:experts\.down_proj|output_linear\.weight)")
+_EXPERT_PARTS = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]  # slowest dimension first
+    parts: list[Stored]  # their values, one after another
+
+
+def _experts_name(match: re.Match[str], part: str) -> str:
+    return f"blk.{match['layer']}.ffn_{part}_exps.weight"
+
+
+def _stack(name: str, experts: dict[int, Stored]) -> Tensor:
+    parts = []
+    for index in range(len(experts)):
+        if index not in experts:
+            raise NoriaError(f"the checkpoint lacks expert {index} of {name}")
+        if experts[index].shape != experts[0].shape:
+            raise NoriaError(f"{experts[index].name} and {experts[0].name} differ in shape")
+        parts.append(experts[index])
+    return Tensor((len(parts), *parts[0].shape), parts)
+
+
+def _half(fused: Stored, which: int) -> Tensor:
+    """Each expert has its gate's rows, then its up matrix's."""
+    if len(fused.shape) != 3 or fused.shape[1] % 2:
+        raise NoriaError(f"{fused.name} has the unexpected shape {list(fused.shape)}")
+    experts, rows, columns = fused.shape[0], fused.shape[1] // 2, fused.shape[2]
+    parts = [fused.part((2 * expert + which) * rows * columns, (rows, columns)) for expert in range(experts)]
+    return Tensor((experts, rows, columns), parts)
+
+
+def _same_values(first: Stored, second: Stored) -> bool:
+    pairs = zip(first.pieces(2**20), second.pieces(2**20), strict=True)
+    return first.shape == second.shape and all(np.array_equal(a.read(), b.read()) for a, b in pairs)
+
+
+def _settle_output(tensors: dict[str, Tensor], config: Config) -> None:
+    """A GGUF without an output matrix uses its embedding."""
+    if not config.tied:
+        if OUTPUT not in tensors:
+            config.settings.fail("tie_word_embeddings is not set, but the checkpoint has no lm_head.weight")
+    elif OUTPUT in tensors:
+        embedding = tensors.setdefault(EMBEDDING, tensors[OUTPUT])
+        if _same_values(embedding.parts[0], tensors[OUTPUT].parts[0]):
+            del tensors[OUTPUT]
+
+
+def _order(name: str) -> tuple[int, str]:
+    """Layer by layer, so that a forward step reads the file from front to back."""
+    if name.startswith("blk."):
+        return int(name.split(".")[1]), name
+    return (-1 if name == EMBEDDING else 2**31), name
+
+
+def arrange(checkpoint: list[Stored], config: Config) -> dict[str, Tensor]:
+    """The GGUF tensors by name, in file order."""
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == config.architecture)
+    names = gguf.get_tensor_name_map(architecture, config.layers)
+    found: list[tuple[str, Tensor]] = []
+    stacks: dict[str, dict[int, Stored]] = defaultdict(dict)
+    for stored in checkpoint:
+        whole = Tensor(stored.shape, [stored])
+        if match := _ONE_EXPERT.fullmatch(stored.name):
+            stacks[_experts_name(match, _EXPERT_PARTS[match["part"]])][int(match["expert"])] = stored
+        elif match := _ALL_GATES_AND_UPS.fullmatch(stored.name):
+            found += [(_experts_name(match, part), _half(stored, which)) for which, part in enumerate(["gate", "up"])]
+        elif match := _ALL_DOWNS.fullmatch(stored.name):
+            found.append((_experts_name(match, "down"), whole))
+        elif match := _ROUTER.fullmatch(stored.name):
+            found.append((f"blk.{match['layer']}.ffn_gate_inp.weight", whole))
+        elif stored.name.endswith(".rotary_emb.inv_freq"):
+            pass  # follows from the config; old checkpoints stored it
+        elif name := names.get_name(stored.name, try_suffixes=(".weight", ".bias")):
+            found.append((name, whole))
+        else:
+            model = f"a {config.architecture} model of {config.layers} layers"
+            raise NoriaError(f"{stored.path}: {model} has no use for the tensor {stored.name}")
+    found += [(name, _stack(name, experts)) for name, experts in stacks.items()]
+
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in found:
+        if (earlier := tensors.setdefault(name, tensor)) is not tensor:
+            raise NoriaError(f"{earlier.parts[0].name} and {tensor.parts[0].name} would both become {name}")
+    _settle_output(tensors, config)
+    return {name: tensors[name] for name in sorted(tensors, key=_order)}
