@@ -30,9 +30,9 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def emulated():
-    if "wave32" not in plugin_names():
-        pytest.skip("NORIA_TEST_GPUS leaves out wave32")
-    return plugin_path("wave32")
+    if "hopper" not in plugin_names():
+        pytest.skip("NORIA_TEST_GPUS leaves out hopper")
+    return plugin_path("hopper")
 
 
 @pytest.fixture

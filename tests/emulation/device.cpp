@@ -71,7 +71,6 @@ cudaError_t emulation::queue_kernel(kernel_launch launch, cudaStream_t stream) {
     auto asked = shared_limits.find(launch.kernel);
     if (launch.shared_bytes > (asked == shared_limits.end() ? UNASKED_SHARED_BYTES : asked->second))
         return report(cudaErrorInvalidValue);
-    if (setting("NORIA_EMULATED_BROKEN", 0)) return cudaSuccess; /* A device whose kernels silently do nothing. */
     launch.overlap &= EMULATED_GENERATION >= 9;
     queue_work(stream, {nullptr, std::make_shared<kernel_launch>(std::move(launch))});
     return cudaSuccess;

@@ -38,7 +38,7 @@ struct region {
 };
 
 std::map<uintptr_t, region> regions;
-size_t device_bytes_used;
+size_t device_bytes_used, device_allocations;
 
 size_t device_bytes() { return setting("NORIA_EMULATED_MEMORY", size_t(8) << 30); }
 size_t device_bytes_free() { return device_bytes() - std::min(device_bytes(), device_bytes_used); }
@@ -75,7 +75,7 @@ cudaError_t release(void *memory, place where, bool owned) {
     if (found == regions.end() || found->second.where != where || bool(found->second.owned) != owned)
         fault("%p was not allocated by the call that matches this release", memory);
     cudaDeviceSynchronize();
-    if (where == place::device) device_bytes_used -= found->second.size;
+    if (where == place::device) device_bytes_used -= found->second.size, device_allocations--;
     regions.erase(found);
     return cudaSuccess;
 }
@@ -90,8 +90,9 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
 
 cudaError_t cudaMalloc(void **memory, size_t size) {
     auto lock = lock_device();
-    if (size > device_bytes_free()) return report(cudaErrorMemoryAllocation);
-    device_bytes_used += size;
+    if (size > device_bytes_free() || device_allocations >= setting("NORIA_EMULATED_ALLOCATIONS", SIZE_MAX))
+        return report(cudaErrorMemoryAllocation);
+    device_bytes_used += size, device_allocations += size != 0;
     *memory = allocate(place::device, size);
     return cudaSuccess;
 }
