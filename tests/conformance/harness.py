@@ -33,7 +33,7 @@ class Backend:
             max_rows=max(sum(len(span.tokens) for span in step) for step in steps),
             max_outputs=max(1, *(sum(span.outputs for span in step) for step in steps)),
             max_sequences=max(map(len, steps)),
-            max_pages=1 + max(page for step in steps for span in step for page in span.pages),
+            max_pages=max(max(len(span.pages), 1 + max(span.pages)) for step in steps for span in step),
         )
         return Runtime(program.placed(lambda _: Place.GPU) if self.gpu else program, replace(settings, **overrides))
 
