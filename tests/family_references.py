@@ -26,18 +26,31 @@ CASES = {family: TinyModel(family) for family in FAMILIES} | {
     "granitemoe-tied": TinyModel("granitemoe", tied=True, used_experts=3),
 }
 
+# Checkpoints, as a model and changes to its config.json. These reach Noria through the converter.
+CHECKPOINTS = {name: (model, {}) for name, model in CASES.items()} | {
+    "mistral": (TinyModel("llama"), {"model_type": "mistral", "sliding_window": None}),
+    "qwen2-tuned-yarn": (
+        TinyModel("qwen2", rope=ROPE_SCALINGS["yarn"] | {"beta_fast": 4.0, "beta_slow": 2.0, "attention_factor": 0.9}),
+        {},
+    ),
+    "qwen3moe-raw-shares": (TinyModel("qwen3moe"), {"norm_topk_prob": False}),
+}
 
-def transformers_logits(model):
+
+def transformers_logits(model, config):
     import torch
     from transformers import AutoModelForCausalLM
 
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         loaded, report = AutoModelForCausalLM.from_pretrained(
-            model.write_folder(folder), dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+            model.write_folder(folder, config),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            output_loading_info=True,
         )
         assert not any(report.values()), report
         return loaded(torch.tensor([TOKENS])).logits[0, POSITIONS].numpy()
 
 
 if __name__ == "__main__":
-    np.savez(PATH, **{name: transformers_logits(model) for name, model in CASES.items()})
+    np.savez(PATH, **{name: transformers_logits(*checkpoint) for name, checkpoint in CHECKPOINTS.items()})
