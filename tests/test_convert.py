@@ -14,6 +14,7 @@ import safetensors.numpy
 import tokenizers
 
 import tiny_vocabulary
+from family_references import CASES, PATH, POSITIONS, TOKENS
 from noria.errors import NoriaError
 from noria.files.convert import encode
 from noria.files.convert.conversion import Conversion
@@ -83,6 +84,16 @@ def test_every_quant_equals_the_reference_quantiser(folder, quant):
         type = "F32" if exact else "Q8_0" if (name, quant) == ("output.weight", "Q4_0") else quant
         found = tensor_of(file, name)
         assert (found.type, found.data.tobytes()) == (type, Tensor.encode(tensor.values(), type).data.tobytes()), name
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_llama_cpp_gives_transformers_logits_from_a_conversion(folder, case):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    edit_json(CASES[case].write_folder(folder) / "generation_config.json", top_k=5, top_p=0.5, eos_token_id=[1, 2])
+    peer = llama_cpp.Llama(str(convert(folder).paths[0]), n_ctx=256, n_threads=1, logits_all=True, verbose=False)
+    peer.eval(TOKENS)
+    with np.load(PATH) as references:
+        np.testing.assert_allclose(peer.scores[POSITIONS], references[case], rtol=0, atol=0.02)
 
 
 def test_rows_that_are_not_whole_blocks_stay_f16(folder):

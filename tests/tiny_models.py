@@ -17,9 +17,10 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType
 
 import tiny_vocabulary
+from noria.engine import synthetic
 
-FLOAT_TYPES = ["F32", "F16", "BF16"]
-QUANT_TYPES = ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
+FLOAT_TYPES = list(synthetic.FLOAT_TYPES)
+QUANT_TYPES = list(synthetic.QUANT_TYPES)
 TYPES = FLOAT_TYPES + QUANT_TYPES
 
 # family: (GGUF architecture, transformers' class)
@@ -48,16 +49,6 @@ ROPE_SCALINGS = {
     },
 }
 
-# type: {the offset of an F16 scale in the block: its size relative to the others}
-_SCALES = {
-    "Q8_0": {0: 1},
-    "Q4_0": {0: 1},
-    "Q5_0": {0: 1},
-    "Q4_K": {0: 1, 2: 7.5},
-    "Q5_K": {0: 1, 2: 15.5},
-    "Q6_K": {208: 1},
-}
-
 
 class Tensor(NamedTuple):
     type: str
@@ -80,7 +71,8 @@ def random_tensor(type, shape, seed=0, deviation=1.0):
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[Type[type]]
     blocks = random.randint(0, 256, (math.prod(shape) // block_values, block_bytes), np.uint8)
     signs = random.choice([-1, 1], (len(blocks), 1))
-    scales = {at: size * signs * random.uniform(0.5, 1.5, signs.shape) for at, size in _SCALES[type].items()}
+    fields = synthetic.QUANT_TYPES[type].fields
+    scales = {at: size * signs * random.uniform(0.5, 1.5, signs.shape) for at, size in fields.items()}
 
     def scaled(factor):
         for at, scale in scales.items():
