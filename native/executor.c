@@ -1,4 +1,6 @@
 /* One step: each segment in turn, over all of the step's tiles. */
+#include <math.h>
+
 #include "batch.h"
 #include "error.h"
 #include "model.h"
@@ -41,35 +43,77 @@ static noria_status run_tiles(noria_model *m, const segment *s, const noria_batc
         if (is_cancelled(m->settings.control)) return NORIA_CANCELLED;
         TRY(d->api->run(d->instance, s->first_op, s->end_op, rows, error));
         for (int32_t op = s->first_op; op < s->end_op; op++)
-            m->stats.weight_bytes += weight_traffic(m->program, &m->program->ops[op], rows);
+            m->weight_bytes += weight_traffic(m->program, &m->program->ops[op], rows);
         report_reached(m, s, rows.first_row + rows.n_rows, batch->n_rows);
     }
     return NORIA_OK;
 }
 
-static noria_status run_step(noria_model *m, const noria_batch *batch, const float **logits, noria_error *error) {
-    tile step = batch_next_tile(batch, (tile){0}, batch->n_rows);
+static noria_status run_streamed(noria_model *m, const segment *s, const noria_batch *batch, tile step,
+                                 noria_error *error) {
+    TRY(stream_run(m->stream, s->first_op, batch, step, error));
+    report_reached(m, s, step.n_rows, step.n_rows);
+    return NORIA_OK;
+}
+
+static noria_status run_segments(noria_model *m, const noria_batch *batch, tile step, noria_error *error) {
     report_reached(m, m->plan.segments, 0, step.n_rows);
     for (device *d = m->devices; d < m->devices + N_PLACES; d++)
         if (d->instance) TRY(d->api->begin(d->instance, batch, error));
     for (const segment *s = m->plan.segments; s < m->plan.segments + m->plan.n_segments; s++) {
         TRY(fetch_inputs(m, s, step, error));
-        TRY(run_tiles(m, s, batch, error));
+        TRY(s->streamed ? run_streamed(m, s, batch, step, error) : run_tiles(m, s, batch, error));
     }
+    return NORIA_OK;
+}
+
+static int32_t largest_index(const float *values, int32_t count) {
+    bool has_nan = false;
+    for (int32_t i = 0; i < count; i++) has_nan |= isnan(values[i]);
+    if (has_nan) return NORIA_NONE;
+    noria_score best;
+    noria_top_logits(values, count, 1, &best);
+    return best.token;
+}
+
+/* Exactly one of `logits` and `tokens` is given. */
+static noria_status read_result(noria_model *m, int32_t n_outputs, const float **logits, const int32_t **tokens,
+                                noria_error *error) {
     const noria_op *last = &m->program->ops[m->program->n_ops - 1];
     device *d = &m->devices[last->place], *other = &m->devices[!last->place];
     const void *data = NULL;
     if (other->instance) TRY(other->api->read_buffer(other->instance, last->output, 0, &data, error));
-    TRY(d->api->read_buffer(d->instance, last->output, step.n_outputs, &data, error));
-    TRY(store_check_step(m->store, error));
-    *logits = data;
+    if (tokens && n_outputs && d->api->read_largest)
+        return d->api->read_largest(d->instance, last->output, n_outputs, tokens, error);
+    TRY(d->api->read_buffer(d->instance, last->output, n_outputs, &data, error));
+    if (logits) {
+        *logits = data;
+        return NORIA_OK;
+    }
+    int32_t width = m->program->buffers[last->output].width;
+    for (int32_t i = 0; i < n_outputs; i++)
+        m->greedy_tokens[i] = largest_index((const float *)data + (size_t)i * width, width);
+    *tokens = m->greedy_tokens;
     return NORIA_OK;
 }
 
-noria_status noria_model_step(noria_model *m, const noria_batch *batch, const float **logits, noria_error *error) {
-    *logits = NULL;
+static noria_status run_step(noria_model *m, const noria_batch *batch, const float **logits, const int32_t **tokens,
+                             noria_error *error) {
     TRY(batch_validate(batch, &m->settings, m->vocabulary, error));
-    noria_status status = run_step(m, batch, logits, error);
+    tile step = batch_next_tile(batch, (tile){0}, batch->n_rows);
+    noria_status status = run_segments(m, batch, step, error);
+    if (status == NORIA_OK) status = read_result(m, step.n_outputs, logits, tokens, error);
+    if (status == NORIA_OK) return store_check_step(m->store, error);
+    if (m->stream) stream_abandon(m->stream);
     if (status == NORIA_CANCELLED) fail(error, "cancelled");
     return status;
+}
+
+noria_status noria_model_step(noria_model *m, const noria_batch *batch, const float **logits, noria_error *error) {
+    return run_step(m, batch, logits, NULL, error);
+}
+
+noria_status noria_model_step_greedy(noria_model *m, const noria_batch *batch, const int32_t **tokens,
+                                     noria_error *error) {
+    return run_step(m, batch, NULL, tokens, error);
 }

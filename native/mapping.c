@@ -48,7 +48,8 @@ static file_mapping *unused_record(void) {
         if (!m->data) return m;
     file_mapping *m = calloc(1, sizeof *m);
     if (!m) return NULL;
-    if (!records) sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO}, &earlier_action);
+    if (!records)
+        sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO}, &earlier_action);
     m->next = records;
     records = m;
     return m;

@@ -16,7 +16,8 @@ static noria_status copy_inputs(noria_model *m, const noria_program *program, co
     m->program = program_copy(program);
     m->vocabulary = program_vocabulary(program);
     if (settings->profile) m->profile = calloc((size_t)program->n_ops, sizeof *m->profile);
-    bool copied = m->program && (m->profile || !settings->profile) &&
+    m->greedy_tokens = calloc((size_t)settings->max_outputs, sizeof *m->greedy_tokens);
+    bool copied = m->program && m->greedy_tokens && (m->profile || !settings->profile) &&
                   copy_text(&m->settings.cpu_tier, settings->cpu_tier) &&
                   copy_text(&m->settings.gpu_plugin, settings->gpu_plugin);
     return copied ? NORIA_OK : out_of_memory(error);
@@ -27,7 +28,8 @@ static noria_status load(noria_model *m, const noria_program *program, const nor
     TRY(program_validate(program, error));
     TRY(settings_validate(settings, error));
     TRY(copy_inputs(m, program, settings, error));
-    bool streams_on[N_PLACES] = {false, false};
+    bool streams_on[N_PLACES] = {[NORIA_ON_CPU] = settings->expert_cache_bytes > 0,
+                                 [NORIA_ON_GPU] = settings->gpu_expert_cache_bytes > 0};
     TRY(schedule_build(m->program, streams_on, &m->plan, error));
     TRY(store_open(m->program, &m->settings, &m->plan, &m->notices, &m->store, error));
     backend_setup setup = {.program = m->program,
@@ -38,6 +40,7 @@ static noria_status load(noria_model *m, const noria_program *program, const nor
                            .profile = m->profile};
     for (int place = 0; place < N_PLACES; place++)
         if (m->plan.runs_on[place]) TRY(device_open(&m->devices[place], place, setup, error));
+    if (m->plan.streams) TRY(stream_open(&m->plan, m->devices, &m->notices, &m->stream, error));
     TRY(store_finish_load(m->store, error));
     return is_cancelled(m->settings.control) ? NORIA_CANCELLED : NORIA_OK;
 }
@@ -54,11 +57,13 @@ noria_model *noria_model_open(const noria_program *program, const noria_settings
 void noria_model_close(noria_model *m) {
     if (!m) return;
     for (int place = 0; place < N_PLACES; place++) device_close(&m->devices[place]);
+    stream_close(m->stream);
     store_close(m->store);
     schedule_free(&m->plan);
     free((char *)m->settings.cpu_tier);
     free((char *)m->settings.gpu_plugin);
     free(m->profile);
+    free(m->greedy_tokens);
     free(m->program);
     free(m);
 }
@@ -93,7 +98,11 @@ noria_status noria_model_write_page(noria_model *m, int32_t page, const void *da
     return NORIA_OK;
 }
 
-noria_stats noria_model_stats(const noria_model *m) { return m->stats; }
+noria_stats noria_model_stats(const noria_model *m) {
+    noria_stats stats = m->stream ? stream_stats(m->stream) : (noria_stats){0};
+    stats.weight_bytes += m->weight_bytes;
+    return stats;
+}
 
 const double *noria_model_profile(const noria_model *m) { return m->profile; }
 

@@ -3,6 +3,7 @@
 
 #include "device.h"
 #include "store.h"
+#include "stream/stream.h"
 
 struct noria_model {
     noria_program *program;
@@ -13,7 +14,9 @@ struct noria_model {
     notice_board notices;
     weight_store *store;
     device devices[N_PLACES];
-    noria_stats stats;
+    expert_stream *stream; /* NULL where the experts are resident */
+    uint64_t weight_bytes;
+    int32_t *greedy_tokens;
     double *profile;
 };
 

@@ -220,7 +220,8 @@ typedef struct {
 
 typedef struct {
     uint64_t weight_bytes; /* read by the steps so far, from memory of any kind */
-    uint64_t expert_hits, expert_misses, bytes_read, prefetched, prefetches_used;
+    /* A hit was in the computing device's cache with no help from a prefetch. */
+    uint64_t expert_hits, expert_misses, bytes_read, bytes_uploaded, prefetched, prefetches_used;
     double stalled_seconds;
 } noria_stats;
 
@@ -242,6 +243,10 @@ void noria_model_close(noria_model *model);
 /* Runs one step. `*logits` holds a row for each batch row that wants one, until the next step.
  * After a failure or a cancel, only the positions in this batch are undefined. */
 noria_status noria_model_step(noria_model *model, const noria_batch *batch, const float **logits, noria_error *error);
+/* The same, but gives each row's token of largest logit: the lowest on a tie, NORIA_NONE if there is
+ * a NaN. From a GPU only the tokens are copied. */
+noria_status noria_model_step_greedy(noria_model *model, const noria_batch *batch, const int32_t **tokens,
+                                     noria_error *error);
 
 /* A page holds NORIA_PAGE_POSITIONS positions of every state, in its back end's own order.
  * Its memory is committed when a step or a write first names it. */

@@ -14,6 +14,7 @@ void notice_add(notice_board *board, notice_kind kind, const char *format, ...) 
 }
 
 const char *notice_take(notice_board *board) {
-    bool waiting = board->n_taken < N_NOTICE_KINDS && __atomic_load_n(&board->written[board->n_taken], __ATOMIC_ACQUIRE);
+    bool waiting =
+        board->n_taken < N_NOTICE_KINDS && __atomic_load_n(&board->written[board->n_taken], __ATOMIC_ACQUIRE);
     return waiting ? board->texts[board->n_taken++] : NULL;
 }

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -59,9 +60,31 @@ uint64_t os_physical_bytes(void) { return (uint64_t)sysconf(_SC_PHYS_PAGES) * pa
 
 int os_open_direct(const char *path) { return open(path, O_RDONLY | O_CLOEXEC | O_DIRECT); }
 
-void os_wait(uint32_t *word, uint32_t expected) { syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL, NULL, 0); }
+void os_wait(uint32_t *word, uint32_t expected) {
+    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL, NULL, 0);
+}
+
+void os_wait_for(uint32_t *word, uint32_t expected, double most_seconds) {
+    long nanoseconds = (long)(most_seconds * 1e9);
+    struct timespec timeout = {nanoseconds / 1000000000, nanoseconds % 1000000000};
+    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, &timeout, NULL, 0);
+}
 
 void os_wake_all(uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0); }
+
+/* Since Linux 6.12 a thread with a shorter time slice preempts on waking. Older kernels ignore it. */
+void os_run_in_short_bursts(void) {
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t slice_nanoseconds, deadline, period;
+    } attributes = {0};
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) || attributes.policy != SCHED_OTHER) return;
+    attributes.slice_nanoseconds = 100000;
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
 
 double os_seconds(void) {
     struct timespec now;

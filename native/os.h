@@ -29,7 +29,11 @@ int os_open_direct(const char *path);
 
 /* Sleeps while `*word` is `expected`; may return early. */
 void os_wait(uint32_t *word, uint32_t expected);
+void os_wait_for(uint32_t *word, uint32_t expected, double most_seconds);
 void os_wake_all(uint32_t *word);
+
+/* Asks that the calling thread, which runs only briefly, get a busy core as soon as it wakes. */
+void os_run_in_short_bursts(void);
 
 /* A monotonic clock. */
 double os_seconds(void);

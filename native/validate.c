@@ -20,10 +20,9 @@ typedef struct {
     noria_error *error;
 } checker;
 
-#define REQUIRE(c, condition, format, ...)                                                                 \
-    do {                                                                                                   \
-        if (!(condition))                                                                                  \
-            return fail((c)->error, "operation %d of the program " format, (c)->op, ##__VA_ARGS__); \
+#define REQUIRE(c, condition, format, ...)                                                                        \
+    do {                                                                                                          \
+        if (!(condition)) return fail((c)->error, "operation %d of the program " format, (c)->op, ##__VA_ARGS__); \
     } while (0)
 
 static bool within(int64_t value, int64_t least, int64_t most) { return value >= least && value <= most; }

@@ -80,6 +80,7 @@ noria_status file_check_intact(const weight_file *file, noria_error *error) {
     if (now.st_size < file->at_open.st_size) return cut_short(file, error);
     if (now.st_mtim.tv_sec != file->at_open.st_mtim.tv_sec || now.st_mtim.tv_nsec != file->at_open.st_mtim.tv_nsec)
         return fail(error, "%s was changed while in use", file->path);
-    if (file->mapping && mapping_damaged(file->mapping)) return fail(error, "cannot read %s: %s", file->path, strerror(EIO));
+    if (file->mapping && mapping_damaged(file->mapping))
+        return fail(error, "cannot read %s: %s", file->path, strerror(EIO));
     return NORIA_OK;
 }

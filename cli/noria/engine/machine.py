@@ -83,9 +83,14 @@ def available_memory(root: Path = ROOT) -> int:
     return min([1024 * free_kib, *limits]) // local_ranks() + already_held
 
 
+def usable_cpus(root: Path = ROOT) -> int:
+    """The logical processors that affinity and quotas allow. More threads than this only wait for each other."""
+    quotas = [count for folder in _cgroup_folders(root, "cpu") for count in _cgroup_cores(folder)]
+    return max(min([len(os.sched_getaffinity(0)), *quotas]), 1)
+
+
 def default_threads(root: Path = ROOT) -> int:
-    """One thread for each physical core that affinity and quotas allow, as this process's share of the host's."""
+    """One thread for each usable physical core, as this process's share of the host's."""
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_read(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}
-    quotas = [count for folder in _cgroup_folders(root, "cpu") for count in _cgroup_cores(folder)]
-    return max(min([len(cores), *quotas]) // local_ranks(), 1)
+    return max(min(len(cores), usable_cpus(root)) // local_ranks(), 1)

@@ -55,6 +55,7 @@ class Stats:
     expert_hits: int
     expert_misses: int
     bytes_read: int
+    bytes_uploaded: int
     prefetched: int
     prefetches_used: int
     stalled_seconds: float
