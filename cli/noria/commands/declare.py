@@ -37,7 +37,7 @@ def option(
     return dataclasses.field(default=() if repeatable else default, metadata={"declaration": declaration})
 
 
-def switch(*flags: str, help: str, default: bool = False) -> Any:
+def switch(*flags: str, help: str, default: bool | None = False) -> Any:
     """A field for an option without a value."""
     return dataclasses.field(default=default, metadata={"declaration": Declaration(flags, help, None, None, False)})
 

@@ -4,11 +4,11 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from noria.commands.console import Console
 from noria.commands.interrupts import cancel_on_interrupt
-from noria.commands.options import MachineOptions, ModelOptions, StreamingOptions
+from noria.commands.options import MachineOptions, ModelOptions, StreamingOptions, VocabularyOptions
 from noria.engine.loading import Blueprint, Engine, draw_up, load_alongside
 from noria.engine.machine import default_threads
 from noria.engine.plan import PlanRequest
@@ -16,12 +16,23 @@ from noria.engine.runtime import Control, LoadMode, Repack, Runtime, Settings
 from noria.files.gguf_reader import ModelFile
 from noria.files.locate import locate_model
 
+if TYPE_CHECKING:
+    from noria.text.tokenizer import Tokenizer
+
 T = TypeVar("T")
 
 
 def open_file(model: ModelOptions, console: Console) -> ModelFile:
     path = None if model.model is None else Path(model.model)
     return ModelFile.open(locate_model(path, model.repo, model.quant, model.offline, console))
+
+
+def build_tokenizer(file: ModelFile, vocabulary: VocabularyOptions, console: Console) -> "Tokenizer":
+    from noria.text.tokenizer import Tokenizer
+
+    if vocabulary.vocab is None:
+        return Tokenizer.from_metadata(file.metadata, console.notice)
+    return Tokenizer.from_json(Path(vocabulary.vocab), file.metadata, console.notice)
 
 
 def _threads(asked: int | None, console: Console) -> int:

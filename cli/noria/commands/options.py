@@ -1,9 +1,13 @@
 """The groups of options that commands share. A group's docstring is its heading in the help."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from noria.commands.declare import option, switch
-from noria.commands.values import INT32_MAX, choice, size, whole
+from noria.commands.inputs import STDIN
+from noria.commands.values import INT32_MAX, choice, size, unicode_text, whole
+from noria.errors import UsageError
 
 MAX_THREADS = 1024
 MAX_BATCH = 1 << 20
@@ -43,6 +47,27 @@ class VocabularyOptions:
 
 
 @dataclass
+class TextOptions:
+    """Prompt"""
+
+    prompt: str | None = option("-p", "--prompt", parse=unicode_text, metavar="TEXT", help="The text.")
+    file: str | None = option(
+        "-f", "--file", "--prompt-file", metavar="FILE", help="A file with the text; - is stdin, as is a pipe alone."
+    )
+
+    def __post_init__(self) -> None:
+        if self.prompt is not None and self.file is not None:
+            raise UsageError("-p and -f each give the text; use one of them")
+
+    def read(self, read_file: Callable[[str], str]) -> str:
+        if self.prompt is not None:
+            return self.prompt
+        if self.file is None and os.isatty(0):
+            raise UsageError("give the text with -f, with -p or through a pipe")
+        return read_file(STDIN if self.file is None else self.file)
+
+
+@dataclass
 class ContextOptions:
     """Length"""
 
@@ -51,7 +76,7 @@ class ContextOptions:
         "--ctx-size",
         "--max-seq",
         parse=whole(0, MAX_CONTEXT),
-        help="Tokens in the window. Default: the model's own, as far as memory allows.",
+        help="Tokens in the window. Default: the model's own, as far as memory allows; 512 for perplexity.",
     )
 
 
@@ -78,8 +103,10 @@ class MachineOptions:
     mlock: bool = switch("--mlock", help="Lock the weights in memory.")
     no_mmap: bool = switch("--no-mmap", help="Read the weights instead of mapping them.")
     direct_io: bool = switch("-dio", "--direct-io", help="Read the weights past the page cache.")
-    cache_type_k: str = option("-ctk", "--cache-type-k", parse=_cache_type, metavar="f16", help="How keys are stored.")
-    cache_type_v: str = option(
+    cache_type_k: str | None = option(
+        "-ctk", "--cache-type-k", parse=_cache_type, metavar="f16", help="How keys are stored."
+    )
+    cache_type_v: str | None = option(
         "-ctv", "--cache-type-v", parse=_cache_type, metavar="f16", help="How values are stored."
     )
     num_layers: int | None = option("--num-layers", parse=whole(1), help="Run only the first N layers, for testing.")

@@ -1,12 +1,16 @@
-"""The statistics that -v and --profile print."""
+"""The statistics that follow a run: the speed line, and what -v and --profile add."""
 
 import re
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from noria.commands.console import table
 from noria.engine.plan import show_size
 from noria.engine.program import Matmul, Op, Place
 from noria.engine.runtime import Stats
+
+if TYPE_CHECKING:
+    from noria.engine.generation import Generation
 
 
 def _label(op: Op) -> str:
@@ -41,3 +45,19 @@ def streaming_summary(stats: Stats) -> str | None:
     if stats.prefetched:
         summary += f", {stats.prefetches_used / stats.prefetched:.0%} of {stats.prefetched} prefetches used"
     return summary
+
+
+def speed_line(generation: "Generation", looped: bool) -> str:
+    prompt = f"prompt {len(generation.request.prompt)} tokens"
+    if generation.reused:
+        prompt += f" ({generation.reused} reused)"
+    reply = f"reply {len(generation.output)} tokens"
+    parts = [
+        f"{label}, {rate:.1f} t/s" if rate else label
+        for label, rate in ((prompt, generation.prefill_rate), (reply, generation.decode_rate))
+    ]
+    if generation.drafted:
+        parts.append(f"{generation.accepted} of {generation.drafted} drafts accepted" + " (it looped)" * looped)
+    if generation.finish_reason == "cancelled":
+        parts.append("interrupted")
+    return " | ".join(parts)

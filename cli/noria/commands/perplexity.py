@@ -1,0 +1,87 @@
+"""`noria perplexity`"""
+
+import json
+import math
+import time
+
+from noria.commands.console import Console
+from noria.commands.inputs import read_text
+from noria.commands.options import (
+    ContextOptions,
+    JsonOptions,
+    MachineOptions,
+    ModelOptions,
+    ProfileOptions,
+    ReportOptions,
+    StreamingOptions,
+    TextOptions,
+    VocabularyOptions,
+)
+from noria.errors import NoriaError, UsageError
+
+DEFAULT_WINDOW = 512
+LARGEST_EXPONENT = 709  # of a double
+
+
+def perplexity(
+    text: TextOptions,
+    window: ContextOptions,
+    model: ModelOptions,
+    vocabulary: VocabularyOptions,
+    machine: MachineOptions,
+    streaming: StreamingOptions,
+    output: JsonOptions,
+    report: ReportOptions,
+    profile: ProfileOptions,
+) -> None:
+    """Score a text, without a chat template.
+
+    The text is cut into windows of -c tokens, and every token after a window's first is scored.
+    """
+    from noria.commands import opening
+    from noria.commands.interrupts import cancel_on_interrupt
+    from noria.commands.reports import profile_table, streaming_summary
+    from noria.engine.generation import check_tokens
+    from noria.engine.scoring import SCORED_ROWS, Scoring, windows
+
+    if window.context == 1:
+        raise UsageError("-c must be at least 2: a window's first token is not scored")
+    console, content = Console(report.quiet, report.verbose), text.read(read_text)
+    file = opening.open_file(model, console)
+    context = DEFAULT_WINDOW if window.context is None else window.context
+    blueprint = opening.plan(
+        file, machine, streaming, console, context=context, outputs=SCORED_ROWS, profile=profile.profile
+    )
+
+    def cut_text() -> list[list[int]]:
+        tokenizer = opening.build_tokenizer(file, vocabulary, console)
+        if len(tokens := tokenizer.encode(content)) < 2:
+            raise NoriaError(f"scoring needs at least 2 tokens, and the text has {len(tokens)}")
+        check_tokens(tokens, blueprint.program.n_logits)
+        return list(windows(tokens, blueprint.plan.context, tokenizer.bos if tokenizer.vocabulary.adds_bos else None))
+
+    engine, parts = opening.load(blueprint, console, cut_text)
+    scheduler, sequence = engine.scheduler, engine.new_sequence()
+    count, total, start = sum(len(part) - 1 for part in parts), 0.0, time.perf_counter()
+    with (
+        cancel_on_interrupt(engine.runtime.control),
+        console.bar("scoring", "tok", lambda: (scheduler.progress(), count)),
+    ):
+        for part in parts:
+            scheduler.run(scoring := Scoring(sequence, part))
+            total += scoring.total
+    opening.show_notices(engine.runtime, console)
+    if -total / count > LARGEST_EXPONENT:
+        raise NoriaError(f"the perplexity is too large to print: its logarithm is {-total / count:.1f}")
+    result = math.exp(-total / count)
+    if output.json:
+        console.print(json.dumps({"perplexity": result, "tokens": count}))
+    else:
+        console.print(f"perplexity {result:.4f} over {count} tokens")
+    console.status(
+        f"{len(parts)} windows of up to {engine.context} tokens, {count / (time.perf_counter() - start):.1f} t/s"
+    )
+    if summary := streaming_summary(engine.runtime.stats()):
+        console.detail(summary)
+    if profile.profile:
+        console.report(profile_table(engine.runtime.profile()))

@@ -1,0 +1,104 @@
+"""`noria` without a command: one reply, or a chat."""
+
+import os
+
+from noria.commands.console import Console
+from noria.commands.inputs import read_text
+from noria.commands.options import (
+    ContextOptions,
+    JsonOptions,
+    MachineOptions,
+    ModelOptions,
+    ProfileOptions,
+    ReportOptions,
+    StreamingOptions,
+    TextOptions,
+    VocabularyOptions,
+)
+from noria.commands.run_options import (
+    DraftOptions,
+    LengthOptions,
+    PromptOptions,
+    ReasoningOptions,
+    ReplyOptions,
+    SamplerOptions,
+    StateOptions,
+)
+from noria.errors import Cancelled, UsageError
+
+
+def run(
+    model: ModelOptions,
+    vocabulary: VocabularyOptions,
+    text: TextOptions,
+    prompting: PromptOptions,
+    reasoning: ReasoningOptions,
+    length: LengthOptions,
+    window: ContextOptions,
+    sampler: SamplerOptions,
+    machine: MachineOptions,
+    streaming: StreamingOptions,
+    drafts: DraftOptions,
+    state: StateOptions,
+    output: JsonOptions,
+    replies: ReplyOptions,
+    report: ReportOptions,
+    profile: ProfileOptions,
+) -> None:
+    """Answer a prompt from -p, -f or a pipe, or chat if there is none.
+
+    With no model named, SmolLM2-360M-Instruct is downloaded once and used.
+    """
+    console = Console(report.quiet, report.verbose)
+    if replies.version:
+        from importlib.metadata import version
+
+        console.print(f"noria {version('noria')}")
+        return
+    if prompting.raw and reasoning.reasoning != "auto":
+        raise UsageError("--reasoning works through the chat template, so it cannot go with --raw")
+
+    from noria.commands import opening
+    from noria.commands.preparing import Setup, lookup_options
+    from noria.engine.sampling import SamplingOptions
+
+    has_text = text.prompt is not None or text.file is not None
+    chats = prompting.interactive or (not has_text and os.isatty(0))
+    message = text.read(read_text) if has_text or not chats else None
+    if message == "" and not has_text:
+        raise UsageError("the standard input is empty; give a prompt with -p or -f, or chat with -i")
+    system = prompting.system if prompting.system_file is None else read_text(prompting.system_file)
+    lookup = lookup_options(drafts)
+    file = opening.open_file(model, console)
+    sampling = SamplingOptions.resolve(file.metadata, **vars(sampler))
+    setup = Setup(file, vocabulary, prompting, reasoning, console)
+    outputs = lookup.longest_draft + 1 if lookup else 1
+    blueprint = opening.plan(
+        file, machine, streaming, console, context=window.context, outputs=outputs, profile=profile.profile
+    )
+    engine, (prompter, prompt) = opening.load(
+        blueprint, console, lambda: setup.prepare(blueprint, system, None if chats else message)
+    )
+
+    from noria.commands.session import Session
+
+    session = Session(
+        engine,
+        prompter,
+        console,
+        sampling=sampling,
+        length=length,
+        lookup=lookup,
+        prompt_cache=state.prompt_cache,
+        as_json=output.json or replies.logprobs is not None,
+        logprobs=replies.logprobs,
+        streams=not replies.no_stream,
+    )
+    if chats:
+        from noria.commands.chat import Chat
+
+        Chat(session, system, stateless=state.reset).run(message, prompting.single_turn)
+    elif session.reply(prompt).finish_reason == "cancelled":
+        raise Cancelled("cancelled")
+    else:
+        session.update_prompt_cache()

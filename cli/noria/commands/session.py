@@ -1,0 +1,192 @@
+"""One sequence on a loaded model, and how its replies are shown. One-shot prompts and chat both use it."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from noria.commands.console import Console
+from noria.commands.interrupts import cancel_on_interrupt
+from noria.commands.opening import show_notices
+from noria.commands.reports import profile_table, speed_line, streaming_summary
+from noria.commands.run_options import LengthOptions
+from noria.engine.conversation import Prompter
+from noria.engine.generation import Generation, Request
+from noria.engine.loading import Engine
+from noria.engine.pages import PagedSequence, common_prefix
+from noria.engine.runtime import Stats
+from noria.engine.sampling import SamplingOptions
+from noria.engine.scheduler import stats_since
+from noria.errors import Cancelled
+from noria.text.reasoning import Kind, Piece
+
+if TYPE_CHECKING:
+    from noria.engine.drafting import Drafter, LookupOptions
+    from noria.engine.snapshots import Snapshots
+
+
+@dataclass
+class Session:
+    engine: Engine
+    prompter: Prompter
+    console: Console
+    sampling: SamplingOptions
+    length: LengthOptions
+    lookup: "LookupOptions | None"
+    prompt_cache: str | None
+    as_json: bool
+    logprobs: int | None
+    streams: bool
+    sequence: PagedSequence = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.sequence = self.engine.new_sequence()
+        self._drafter: Drafter | None = None
+        if self.lookup:
+            from noria.engine import drafting
+
+            self._drafter = drafting.Drafter(self.lookup, self.console.notice)
+        self._cached_tokens: list[int] | None = None  # what the prompt cache holds, once it has been read
+        self._last_prompt: Sequence[int] = ()
+
+    @property
+    def max_tokens(self) -> int | None:
+        limit = self.length.n_predict
+        return None if limit is None or limit < 0 else limit
+
+    def reply(
+        self,
+        prompt: Sequence[int],
+        *,
+        shorten: Callable[[int], Sequence[int] | None] | None = None,
+        traced: int | None = None,
+        attempt: int = 0,
+    ) -> Generation:
+        """Generate and show a reply, until it ends or Ctrl-C cuts it short."""
+        if self.prompt_cache is not None and self._cached_tokens is None:
+            self._cached_tokens = self.restore_state(Path(self.prompt_cache), prompt)
+        self._last_prompt = prompt
+        request = Request(
+            prompt,
+            self._sampling_for(attempt),
+            self.max_tokens,
+            self.length.stop,
+            self.length.ignore_eos,
+            traced if self.logprobs is None else self.logprobs,
+            shorten,
+        )
+        runtime = self.engine.runtime
+        before, profile_before = runtime.stats(), runtime.profile()
+        generation, after_prefill = self._generate(request)
+        stats = stats_since(runtime, before)
+        if self.as_json:
+            self.console.print(json.dumps(self._result(generation, stats)))
+        else:
+            self.console.write("\n")
+        self._summarize(generation, stats, stats_since(runtime, after_prefill))
+        if runtime.settings.profile:
+            self.console.report(profile_table(runtime.profile(), profile_before))
+        return generation
+
+    def _sampling_for(self, attempt: int) -> SamplingOptions:
+        """A retry under a fixed seed would only repeat itself."""
+        seed = self.sampling.seed
+        return self.sampling if seed is None or seed < 0 else replace(self.sampling, seed=seed + attempt)
+
+    def _generate(self, request: Request) -> tuple[Generation, Stats]:
+        engine, scheduler, runtime = self.engine, self.engine.scheduler, self.engine.runtime
+        first_row = scheduler.progress()
+        held: list[Piece] = []
+        after_prefill: Stats | None = None
+        new_tokens = len(request.prompt) - self.sequence.sync(request.prompt)
+        bar = self.console.bar("prompt", "tok", lambda: (scheduler.progress() - first_row, new_tokens))
+
+        def emit(pieces: list[Piece]) -> None:
+            nonlocal after_prefill
+            if after_prefill is None:
+                after_prefill = runtime.stats()
+                bar.close()
+            if self.streams:
+                self._show(pieces)
+            else:
+                held.extend(pieces)
+
+        with cancel_on_interrupt(runtime.control, patient=True), bar:
+            generation = Generation(engine, self.sequence, self.prompter.tokenizer, request, emit, self._drafter)
+            try:
+                scheduler.run(generation)
+            except (Cancelled, KeyboardInterrupt):
+                generation.finish("cancelled")
+        self._show(held)
+        return generation, after_prefill or runtime.stats()
+
+    def _show(self, pieces: list[Piece]) -> None:
+        if not self.as_json:
+            for text, kind in pieces:
+                self.console.write(text, dim=kind is not Kind.ANSWER)
+
+    def _result(self, generation: Generation, stats: Stats) -> dict[str, Any]:
+        result: dict[str, Any] = {
+            "text": generation.reply.text,
+            "token_ids": generation.output,
+            "finish_reason": generation.finish_reason,
+        }
+        if self.logprobs is not None:
+            result["logprobs"] = [probability._asdict() for probability in generation.probabilities]
+        result["seed"] = generation.sampler.seed
+        result["stats"] = {
+            "prompt_tokens": len(generation.request.prompt),
+            "reused_tokens": generation.reused,
+            "generated_tokens": len(generation.output),
+            "prefill_tps": generation.prefill_rate,
+            "decode_tps": generation.decode_rate,
+            "drafted": generation.drafted,
+            "accepted": generation.accepted,
+            **vars(stats),
+        }
+        return result
+
+    def _summarize(self, generation: Generation, stats: Stats, decode_stats: Stats) -> None:
+        console = self.console
+        show_notices(self.engine.runtime, console)
+        if generation.finish_reason == "context":
+            console.notice(f"the reply stopped because the context window of {self.engine.context} tokens is full")
+        console.status(speed_line(generation, looped=bool(self._drafter and self._drafter.looped)))
+        console.detail(f"seed {generation.sampler.seed}, finish reason {generation.finish_reason}")
+        for phase, counted in (("in all", stats), ("in decode", decode_stats)):
+            if summary := streaming_summary(counted):
+                console.detail(f"{summary} {phase}")
+
+    @cached_property
+    def snapshots(self) -> "Snapshots":
+        from noria.engine.snapshots import Snapshots
+
+        return Snapshots(self.engine, self.console)
+
+    def restore_state(self, path: Path, prompt: Sequence[int] | None = None) -> list[int]:
+        """Load the part of a saved state that `prompt` can use. Returns all the file's tokens, or none on a miss."""
+        from noria.files.saved_state import StateMiss
+
+        start = time.perf_counter()
+        try:
+            tokens = self.snapshots.restore(path, self.sequence, prompt)
+        except FileNotFoundError:
+            return []
+        except (StateMiss, OSError) as miss:
+            self.console.notice(f"not using {path}: {miss.strerror if isinstance(miss, OSError) else miss}")
+            return []
+        self.console.detail(f"restored {len(self.sequence.tokens)} tokens in {time.perf_counter() - start:.3f} s")
+        return tokens
+
+    def update_prompt_cache(self) -> None:
+        """Write the prompt cache, unless it holds the last prompt already."""
+        if self.prompt_cache is None or self._cached_tokens is None:
+            return
+        from noria.files.saved_state import is_foreign
+
+        path, wanted = Path(self.prompt_cache), min(len(self._last_prompt), len(self.sequence.tokens))
+        if common_prefix(self._cached_tokens, self.sequence.tokens) < wanted and not is_foreign(path):
+            self.snapshots.save(path, self.sequence)

@@ -1,0 +1,88 @@
+"""A chat's messages, and the prompt that they make within a window."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from noria.engine.generation import PromptTooLong
+from noria.text.template import ChatTemplate
+from noria.text.tokenizer import Tokenizer
+
+Message = dict[str, str]
+
+PIECE_CHARACTERS = 1 << 18
+# Dropping a turn costs a prefill of all that stays, so an overfull chat makes room for several turns.
+SHARE_KEPT = 0.625
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """Messages to token ids. Without a template they are one running text."""
+
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    context: int
+
+    def encode(self, messages: list[Message]) -> list[int]:
+        if self.template:
+            return self.template.encode(messages)
+        text = ""
+        for message in messages:
+            if text and message["role"] != "assistant" and not text.endswith("\n"):
+                text += "\n"
+            text += message["content"]
+        return self.tokenizer.encode(text)
+
+    def refuse_huge(self, text: str) -> None:
+        """Stop tokenizing once a text is far past the window, however long it is."""
+        count = 0
+        for end in range(PIECE_CHARACTERS, len(text) - PIECE_CHARACTERS, PIECE_CHARACTERS):
+            count += len(self.tokenizer.encode(text[end - PIECE_CHARACTERS : end]))
+            if count > 2 * self.context + 64:
+                raise PromptTooLong(f"about {count * len(text) // end}", self.context)
+
+
+@dataclass
+class Conversation:
+    """Turns before `dropped` no longer reach the model, but are kept for saving."""
+
+    system: str | None = None
+    turns: list[list[Message]] = field(default_factory=list)
+    dropped: int = 0
+
+    @classmethod
+    def from_messages(cls, messages: list[Message], dropped: int = 0) -> "Conversation":
+        conversation = cls()
+        for index, message in enumerate(messages):
+            if index == 0 and message["role"] == "system":
+                conversation.system = message["content"]
+            elif message["role"] == "user" or not conversation.turns:
+                conversation.turns.append([message])
+            else:
+                conversation.turns[-1].append(message)
+        conversation.dropped = min(dropped, len(conversation.turns))
+        return conversation
+
+    def messages(self, first_turn: int = 0) -> list[Message]:
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return system + [message for turn in self.turns[first_turn:] for message in turn]
+
+    def copy(self, n_turns: int | None = None) -> "Conversation":
+        """With only the first `n_turns` turns, if that is given."""
+        turns = [list(turn) for turn in self.turns[:n_turns]]
+        return Conversation(self.system, turns, min(self.dropped, len(turns)))
+
+    def fit(self, encode: Callable[[list[Message]], list[int]], context: int, reserve: int) -> list[int]:
+        """The prompt for the last turn, with old turns dropped as far as that leaves `reserve` tokens free."""
+        last = len(self.turns) - 1
+        prompt = encode(self.messages(self.dropped))
+        if len(prompt) <= context - reserve or self.dropped == last:
+            return prompt
+
+        def first_within(limit: int) -> int:
+            starts = range(self.dropped + 1, last)
+            return starts.start + bisect.bisect_left(starts, True, key=lambda s: len(encode(self.messages(s))) <= limit)
+
+        needed, roomy = first_within(context - reserve), first_within(int(context * SHARE_KEPT))
+        self.dropped = max(needed, min(roomy, last - 1))  # the previous turn goes only if it must
+        return encode(self.messages(self.dropped))

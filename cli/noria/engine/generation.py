@@ -1,0 +1,169 @@
+"""One reply as a job: prefill what is new, then sample. Checking a draft is the same step with more rows."""
+
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from noria.engine.loading import Engine
+from noria.engine.pages import PagedSequence
+from noria.engine.runtime import NARROW_ROWS, Logits, Span
+from noria.engine.sampling import Sampler, SamplingOptions, TokenProbability, log_probabilities
+from noria.engine.scheduler import Job
+from noria.errors import NoriaError
+from noria.text.reasoning import Piece
+from noria.text.reply import Reply
+from noria.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from noria.engine.drafting import Drafter
+
+FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    sampling: SamplingOptions
+    max_tokens: int | None = None
+    stops: Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many likeliest tokens to list; None records no probabilities at all
+    # Given the tokens that the output needs, a shorter prompt that leaves them room, or None.
+    shorten: Callable[[int], Sequence[int] | None] | None = None
+
+
+class PromptTooLong(NoriaError):
+    def __init__(self, tokens: int | str, context: int) -> None:
+        super().__init__(f"the prompt has {tokens} tokens, but the window holds {context} (-c sets it)")
+
+
+def check_tokens(tokens: Sequence[int], n_logits: int) -> None:
+    if max(tokens) >= n_logits:
+        raise NoriaError(f"the tokenizer gave token {max(tokens)}, but the model has only {n_logits} tokens")
+
+
+def check_prompt(prompt: Sequence[int], context: int, n_logits: int) -> None:
+    if not prompt:
+        raise NoriaError("the prompt is empty")
+    if len(prompt) > context:
+        raise PromptTooLong(len(prompt), context)
+    check_tokens(prompt, n_logits)
+
+
+class Generation(Job):
+    """The prompt and the output together never outgrow the window. The output includes its end token."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        sequence: PagedSequence,
+        tokenizer: Tokenizer,
+        request: Request,
+        emit: Callable[[list[Piece]], None],
+        drafter: "Drafter | None" = None,
+    ) -> None:
+        super().__init__(sequence)
+        self._context, self._n_logits = engine.context, engine.runtime.program.n_logits
+        check_prompt(request.prompt, self._context, self._n_logits)
+        self._started_at = self._first_token_at = self._last_token_at = time.perf_counter()
+        self.request, self._emit, self._drafter = request, emit, drafter
+        self._end_tokens = tokenizer.end_tokens
+        self.sampler = Sampler(request.sampling, self._n_logits, self._end_tokens if request.ignore_eos else ())
+        # A GPU rounds wider steps differently, so there a longer draft could change the output.
+        self._longest_draft = NARROW_ROWS - 1 if engine.blueprint.plan.gpu_device else self._context
+        self._draft: list[int] = []
+        self.reply = Reply(tokenizer, request.prompt, request.stops)
+        self.output: list[int] = []
+        self.probabilities: list[TokenProbability] = []
+        self.finish_reason: FinishReason | None = None
+        self.drafted = self.accepted = 0
+        self.reused = self._start_from(request.prompt)
+        self._check_limits()
+
+    def _start_from(self, prompt: Sequence[int]) -> int:
+        self._tokens = array("i", [*prompt, *self.output])
+        if self._drafter:
+            self._drafter.start(self._tokens)
+        return self.sequence.sync(self._tokens)
+
+    def _tokens_left(self) -> int:
+        room, limit = self._context - len(self._tokens), self.request.max_tokens
+        return room if limit is None else min(room, limit - len(self.output))
+
+    def next_span(self, max_rows: int, max_outputs: int) -> Span:
+        computed = len(self.sequence.tokens)
+        pending = self._tokens[computed : computed + max_rows].tolist()
+        self._draft = []
+        if computed + len(pending) < len(self._tokens):
+            return self.sequence.prepare(pending, 0)
+        if self._drafter and self.output and len(pending) == 1:
+            limit = min(max_rows, max_outputs, self._tokens_left(), self._longest_draft + 1) - 1
+            self._draft = self._drafter.propose(self._tokens, limit)
+        return self.sequence.prepare(pending + self._draft, 1 + len(self._draft))
+
+    def absorb(self, span: Span, logits: Logits, first_row: int, seconds: float) -> None:
+        if not span.outputs:
+            return
+        draft = self._draft
+        if self._drafter and self.output and len(span.tokens) == span.outputs:
+            self._drafter.observe(len(draft), seconds)
+        self.drafted += len(draft)
+        for row in range(span.outputs):
+            token = self._take(logits[first_row + row])
+            if row == len(draft) or token != draft[row]:
+                break
+            self.accepted += 1
+            if self.done:
+                break
+        if draft:
+            self.sequence.roll_back(len(self._tokens) - 1)
+        self._last_token_at = time.perf_counter()
+        if len(self.output) == 1:
+            self._first_token_at = self._last_token_at
+        if not self.done:
+            self._check_limits()
+
+    def _take(self, logits: Any) -> int:
+        token = self.sampler.sample(logits, self._tokens)
+        if self.request.logprobs is not None:
+            self.probabilities.append(log_probabilities(logits, self._n_logits, token, self.request.logprobs))
+        self._tokens.append(token)
+        self.output.append(token)
+        if token in self._end_tokens:
+            self.finish("eos")
+            return token
+        self._emit(self.reply.push(token))
+        if self.reply.stopped:
+            self.finish("stop")
+        return token
+
+    def _check_limits(self) -> None:
+        if len(self.output) == self.request.max_tokens:
+            self.finish("length")
+        elif len(self._tokens) == self._context:
+            if self.request.shorten and (prompt := self.request.shorten(len(self.output) + 1)):
+                self._start_from(prompt)
+            else:
+                self.finish("context")
+
+    def finish(self, reason: FinishReason) -> None:
+        if not self.done:
+            self.done, self.finish_reason = True, reason
+            self._emit(self.reply.finish())
+
+    @property
+    def prefill_seconds(self) -> float:
+        return self._first_token_at - self._started_at
+
+    @property
+    def prefill_rate(self) -> float:
+        """Computed prompt tokens a second, up to the first output token."""
+        return (len(self.request.prompt) - self.reused) / self.prefill_seconds if self.prefill_seconds else 0.0
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens a second after the first, which the prefill gave."""
+        seconds = self._last_token_at - self._first_token_at
+        return (len(self.output) - 1) / seconds if seconds else 0.0
