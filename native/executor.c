@@ -4,6 +4,7 @@
 #include "batch.h"
 #include "error.h"
 #include "model.h"
+#include "os.h"
 
 /* A resident experts operation is charged as if no two rows shared an expert; exact for one row. */
 static uint64_t weight_traffic(const noria_program *p, const noria_op *op, tile rows) {
@@ -51,7 +52,9 @@ static noria_status run_tiles(noria_model *m, const segment *s, const noria_batc
 
 static noria_status run_streamed(noria_model *m, const segment *s, const noria_batch *batch, tile step,
                                  noria_error *error) {
+    double start = m->profile ? os_seconds() : 0;
     TRY(stream_run(m->stream, s->first_op, batch, step, error));
+    if (m->profile && s->place == NORIA_ON_CPU) m->profile[s->first_op] += os_seconds() - start;
     report_reached(m, s, step.n_rows, step.n_rows);
     return NORIA_OK;
 }
