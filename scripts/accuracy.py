@@ -22,6 +22,7 @@ import numpy as np
 from gguf import LlamaFileType
 from numpy.typing import NDArray
 
+from noria.engine import scoring
 from noria.files.gguf_reader import ModelFile
 
 Model = Callable[[list[int]], NDArray[np.float32]]  # a window's tokens to each one's logits
@@ -89,8 +90,9 @@ def main() -> None:
     encoding = tokenizer(text, return_offsets_mapping=True, verbose=False)
     scored_text = text[: encoding.offset_mapping[: options.windows * options.context][-1][1]]
     ids = tokenizer(scored_text, verbose=False).input_ids
-    windows = [ids[start : start + options.context] for start in range(0, len(ids), options.context)]
-    n_scored = len(ids) - len(windows)
+    bos = tokenizer.bos_token_id if tokenizer("").input_ids else None
+    windows = list(scoring.windows(ids, options.context, bos))
+    n_scored = sum(len(window) - 1 for window in windows)
     exact = functools.cache(lambda: perplexity(transformers_model(options.checkpoint, options.threads), windows))
 
     print(f"{len(encoding.input_ids)} token ids compared, {n_scored} tokens scored\n")
