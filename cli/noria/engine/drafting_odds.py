@@ -1,5 +1,6 @@
 """What drafting has learned so far: how often guesses come true, and what a wider step costs."""
 
+import math
 from bisect import bisect_right
 
 from noria.engine.drafting_index import Guess
@@ -43,12 +44,15 @@ class _FadingMean:
         self._sum = self._weight = 0.0
         self._step = 0
 
+    def _kept(self, step: int) -> float:
+        return math.pow(0.5, (step - self._step) / self.HALF_LIFE)
+
     def add(self, value: float, weight: float, step: int) -> None:
-        kept = 0.5 ** ((step - self._step) / self.HALF_LIFE)
+        kept = self._kept(step)
         self._sum, self._weight, self._step = self._sum * kept + value * weight, self._weight * kept + weight, step
 
     def estimate(self, prior: float, prior_weight: float, step: int) -> float:
-        kept = 0.5 ** ((step - self._step) / self.HALF_LIFE)
+        kept = self._kept(step)
         return (self._sum * kept + prior * prior_weight) / (self._weight * kept + prior_weight)
 
 
