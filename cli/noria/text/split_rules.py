@@ -24,10 +24,10 @@ _SUFFIX = r"(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
-_CASED_WORD = rf"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+_CASED_WORD = rf"(?:{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*)"
 _HAN = r"\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\x{20000}-\x{2a6df}\x{2a700}-\x{2ebef}\x{2f800}-\x{2fa1f}"
-_EAST_ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+_EAST_ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff&&\S]+"
 
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
 _GPT4 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
@@ -48,7 +48,7 @@ _DEEPSEEK_LLM = (
     # The publisher lists the cased letters, less a few alphabets.
     r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
     r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}]]+",
-    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+",
     r"(?<!\s)\s++\z",
     _EAST_ASIAN,
     r"\p{N}+",
@@ -57,13 +57,13 @@ _DEEPSEEK_LLM = (
 RULES = (
     SplitRule("gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4", (_GPT2,)),
     SplitRule("smollm starcoder refact command-r codeshell exaone minerva-7b mellum2", (r"\p{N}", _GPT2)),
-    SplitRule("llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2", (_GPT4,), True, True),
-    SplitRule("dbrx smaug-bpe glm4 chatglm-bpe", (_GPT4,)),
+    SplitRule("llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2", (_GPT4,), True, True),
+    SplitRule("dbrx smaug-bpe glm4 glm5 chatglm-bpe", (_GPT4,)),
     SplitRule("qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez kormo solar-open grok-2", (_QWEN2,)),
     SplitRule("bailingmoe bailingmoe2 llada-moe", (_QWEN2,)),
     SplitRule("qwen35", (_QWEN35,)),
     SplitRule("seed-coder", (_SEED,)),
-    SplitRule("tekken", (_TEKKEN,), True, True),
+    SplitRule("tekken pixtral", (_TEKKEN,), True, True),
     SplitRule("gpt-4o llama4 kanana2 minimax-m2", (_GPT4O,)),
     SplitRule("kimi-k2", (_KIMI,)),
     SplitRule("deepseek-v3 hunyuan-dense joyai-llm", _DEEPSEEK3),
@@ -93,7 +93,7 @@ _PROBE = (
     "It's HE'LL we've camelCase HTTPServer (x_y).z $5+3=8 `q` a/b;\n/c 1234567 x12   34 ٣٤٥٦ déjà Привет "
     "漢字abcかな 한글，。 🙂🙂 !?\n\n \n\tend \r\n  two  "
 )
-# The rules that approximate their publisher's pattern do so on combining marks, so those only break ties.
+# Converters disagree on combining marks, so those only break ties.
 _MARKS_PROBE = "e\u0301e नमस्ते"
 
 

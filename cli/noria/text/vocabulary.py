@@ -32,7 +32,7 @@ _BYTE_OF_SPELLING = {chr(_SPELLING_OF_BYTE.get(byte, byte)): bytes([byte]) for b
 _END_NAMES = (
     "<|endoftext|> <|end_of_text|> <|im_end|> <|eot_id|> <|eom_id|> <|end|> <|return|> <|call|> <|calls|> <|flush|> "
     "<end_of_turn> <end_of_utterance> <eos> <turn|> <|tool_response> </s> <EOT> [EOT] [EOS] <｜end▁of▁sentence｜> "
-    "<|fim_pad|> <fim_pad> <|repo_name|> <reponame> <|file_sep|>"
+    "<|fim_pad|> <fim_pad> <|repo_name|> <reponame> <|file_sep|> [e~["
 )
 # With the first token in the vocabulary, the second does not end a reply: it closes a channel, or is an HTML tag.
 _NOT_ENDS = (("<|return|>", "<|end|>"), ("<|flush|>", "<|end|>"), ("<|tool_response>", "</s>"))
