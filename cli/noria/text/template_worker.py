@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import SandboxedEnvironment, SecurityError
+from jinja2.sandbox import SandboxedEnvironment
 
 MEGABYTE = 1 << 20
 
@@ -33,7 +33,7 @@ class GenerationTag(Extension):
 class Sandbox(SandboxedEnvironment):
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         """Jinja's own would print as nothing."""
-        raise SecurityError(f"it reads {attribute!r}, which is internal to Python")
+        raise jinja2.TemplateError(f"it reads {attribute!r}, which is internal to Python")
 
 
 def raise_exception(message: str) -> NoReturn:
