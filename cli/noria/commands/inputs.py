@@ -1,5 +1,6 @@
 """Reading the user's text files."""
 
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from noria.errors import NoriaError
@@ -40,3 +41,10 @@ def as_typed(text: str) -> str:
 
 def read_text(path: str) -> str:
     return as_typed(read_exact(path))
+
+
+def read_lines() -> Iterator[str]:
+    """The lines of stdin, each as soon as it is there."""
+    with open_bytes(STDIN) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_BYTES + 1), b""), 1):
+            yield as_typed(decode(line, f"line {number} of the standard input"))

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from noria.engine.generation import Generation
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def _label(op: Op) -> str:
     """The same for an operation in every layer."""
     label = op.kind
@@ -48,10 +52,10 @@ def streaming_summary(stats: Stats) -> str | None:
 
 
 def speed_line(generation: "Generation", looped: bool) -> str:
-    prompt = f"prompt {len(generation.request.prompt)} tokens"
+    prompt = f"prompt {counted(len(generation.request.prompt), 'token')}"
     if generation.reused:
         prompt += f" ({generation.reused} reused)"
-    reply = f"reply {len(generation.output)} tokens"
+    reply = f"reply {counted(len(generation.output), 'token')}"
     parts = [
         f"{label}, {rate:.1f} t/s" if rate else label
         for label, rate in ((prompt, generation.prefill_rate), (reply, generation.decode_rate))

@@ -95,9 +95,9 @@ def run(
         streams=not replies.no_stream,
     )
     if chats:
-        from noria.commands.chat import Chat
+        from noria.commands.chat.loop import Chat
 
-        Chat(session, system, stateless=state.reset).run(message, prompting.single_turn)
+        Chat(session, system, state.reset, prompting.single_turn).run(message)
     elif session.reply(prompt).finish_reason == "cancelled":
         raise Cancelled("cancelled")
     else:

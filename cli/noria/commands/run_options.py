@@ -1,5 +1,6 @@
 """The options of one-shot prompts and chat."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,7 @@ class PromptOptions:
     template_file: str | None = option(
         "--chat-template-file", metavar="FILE", help="A Jinja template that replaces the model's."
     )
-    template_variables: dict[str, Any] | None = option(
+    template_variables: Mapping[str, Any] | None = option(
         "--chat-template-kwargs", parse=json_object, metavar="JSON", help="Variables for the template."
     )
 

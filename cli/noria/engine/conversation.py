@@ -1,7 +1,6 @@
 """A chat's messages, and the prompt that they make within a window."""
 
 import bisect
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from noria.engine.generation import PromptTooLong
@@ -72,9 +71,14 @@ class Conversation:
         turns = [list(turn) for turn in self.turns[:n_turns]]
         return Conversation(self.system, turns, min(self.dropped, len(turns)))
 
-    def fit(self, encode: Callable[[list[Message]], list[int]], context: int, reserve: int) -> list[int]:
+    def recall(self, prompter: Prompter, reserve: int) -> None:
+        """Bring the dropped turns back if all of them fit again."""
+        if self.dropped and self.turns and len(prompter.encode(self.messages())) <= prompter.context - reserve:
+            self.dropped = 0
+
+    def fit(self, prompter: Prompter, reserve: int) -> list[int]:
         """The prompt for the last turn, with old turns dropped as far as that leaves `reserve` tokens free."""
-        last = len(self.turns) - 1
+        encode, context, last = prompter.encode, prompter.context, len(self.turns) - 1
         prompt = encode(self.messages(self.dropped))
         if len(prompt) <= context - reserve or self.dropped == last:
             return prompt

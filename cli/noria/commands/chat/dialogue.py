@@ -1,0 +1,135 @@
+"""A conversation on a session: asking, retrying, undoing, saving and loading."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from noria.commands.reports import counted
+from noria.commands.session import Session
+from noria.engine.conversation import Conversation, Message
+from noria.engine.generation import Generation, check_prompt
+from noria.engine.sampling import TokenProbability
+from noria.errors import NoriaError
+from noria.files.saved_chat import SavedChat, read_chat, state_path, write_chat
+
+TRACED_TOKENS = 4096
+TRACED_RIVALS = 4
+REPLY_ROOM = 512  # tokens that are free when a reply starts, in all but small windows
+
+
+class Dialogue:
+    """A turn that fails, or is stopped before its first token, leaves the conversation as it was."""
+
+    def __init__(self, session: Session, system: str | None, stateless: bool) -> None:
+        self.session, self._console, self._stateless = session, session.console, stateless
+        self.conversation = Conversation(system)
+        self.attachments: list[tuple[str, str]] = []  # the name and text of each file for the next message
+        self.trace: deque[TokenProbability] = deque(maxlen=TRACED_TOKENS)
+        self.totals: Counter[str] = Counter()
+        self.last: Generation | None = None
+        self._unanswered: Message | None = None
+        self._attempt = 0
+
+    def count_tokens(self, text: str) -> int:
+        """Raises if the text alone overfills the window."""
+        engine, prompter = self.session.engine, self.session.prompter
+        prompter.refuse_huge(text)
+        if tokens := prompter.tokenizer.encode(text):
+            check_prompt(tokens, engine.context, engine.runtime.program.n_logits)
+        return len(tokens)
+
+    def ask(self, text: str) -> None:
+        several = len(self.attachments) > 1
+        files = [f"{name}:\n{content}" if several else content for name, content in self.attachments]
+        self.attachments, self._attempt = [], 0
+        self._unanswered = {"role": "user", "content": "\n\n".join(filter(None, [*files, text]))}
+        self._answer(self.conversation.copy(), self._unanswered)
+
+    def retry(self) -> None:
+        turns = self.conversation.turns
+        if self._unanswered:
+            self._answer(self.conversation.copy(), self._unanswered)
+        elif turns and turns[-1][0]["role"] == "user":
+            self._attempt += 1
+            self._answer(self.conversation.copy(len(turns) - 1), turns[-1][0])
+        else:
+            raise NoriaError("there is no message to answer again")
+
+    def undo(self) -> Message:
+        """Take back the last turn, and return its first message."""
+        if not (turns := self.conversation.turns):
+            raise NoriaError("there is no turn to take back")
+        self._replace(self.conversation.copy(len(turns) - 1))
+        return turns[-1][0]
+
+    def reset(self) -> None:
+        self._replace(Conversation(self.conversation.system))
+        self.attachments = []
+
+    def save(self, path: Path) -> None:
+        write_chat(path, SavedChat(self.conversation.messages(), self.conversation.dropped))
+        if not self.session.sequence.tokens or not self.conversation.turns:
+            return
+        try:
+            self.session.snapshots.save(state_path(path), self.session.sequence)
+        except NoriaError as problem:
+            self._console.notice(f"the messages are saved, but loading them will compute them again: {problem}")
+
+    def load(self, path: Path) -> None:
+        self._replace(Conversation.from_messages(*read_chat(path)))
+        self.session.restore_state(state_path(path))
+
+    def _replace(self, conversation: Conversation) -> None:
+        if not self._stateless:
+            conversation.recall(self.session.prompter, self._reserve())
+        self.conversation, self._unanswered, self._attempt = conversation, None, 0
+        self.trace.clear()
+
+    def _reserve(self) -> int:
+        return max(min(self.session.max_tokens or REPLY_ROOM, REPLY_ROOM, self.session.engine.context // 4), 1)
+
+    def _fit(self, conversation: Conversation, reserve: int) -> list[int]:
+        engine, before = self.session.engine, conversation.dropped
+        prompt = conversation.fit(self.session.prompter, reserve)
+        check_prompt(prompt, engine.context, engine.runtime.program.n_logits)
+        if conversation.dropped > before:
+            self._console.notice(
+                f"the window of {engine.context} tokens is full, so the model no longer sees the oldest "
+                f"{counted(conversation.dropped, 'turn')} (/save still keeps all)"
+            )
+        return prompt
+
+    def _answer(self, conversation: Conversation, message: Message) -> None:
+        session = self.session
+        session.prompter.refuse_huge(message["content"])
+        if self._stateless:
+            conversation.dropped = len(conversation.turns)
+        conversation.turns.append([message])
+
+        def shorten(needed: int) -> Sequence[int] | None:
+            before = conversation.dropped
+            prompt = self._fit(conversation, needed + self._reserve())
+            fits = len(prompt) + needed <= session.engine.context
+            return prompt if fits and conversation.dropped > before else None
+
+        prompt = self._fit(conversation, self._reserve())
+        self.last = generation = session.reply(prompt, shorten=shorten, traced=TRACED_RIVALS, attempt=self._attempt)
+        if generation.finish_reason == "cancelled" and not generation.output:
+            return
+        raw = {"role": "assistant", "content": generation.reply.text}
+        conversation.turns[-1].append(generation.reply.message() if session.prompter.template else raw)
+        self.conversation, self._unanswered = conversation, None
+        self.trace.clear()
+        self.trace += generation.probabilities
+        self.totals.update(
+            prompt=len(prompt),
+            reused=generation.reused,
+            generated=len(generation.output),
+            drafted=generation.drafted,
+            accepted=generation.accepted,
+        )
+
+    @property
+    def waits_for_answer(self) -> bool:
+        turns = self.conversation.turns
+        return bool(self._unanswered or (turns and turns[-1][-1]["role"] == "user"))
