@@ -75,14 +75,15 @@ def test_public_templates_give_the_text_of_transformers(format_files, tokenizer)
     ("source", "text"),
     [
         ("  {% if true %}\nx\n  {% endif %}\n", "x\n"),
-        ("{% for i in range(9) %}{% if i == 1 %}{% continue %}{% elif i > 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "02"),
+        ("{% for i in range(3) %}{% if i == 1 %}{% continue %}{% endif %}{{ i }}{% endfor %}", "02"),
+        ("{% for i in range(9) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
         ("{% generation %}x{% endgeneration %}", "x"),
         ("{{ strftime_now('%Y') | int >= year }}", "True"),
         ("{% set l = [] %}{% set _ = l.append('{\"a\": 1}' | from_json) %}{{ l[0].a }}", "1"),
         ("{{ {'z': '<é>', 'a': none} | tojson }}", '{"z": "<é>", "a": null}'),
         ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
     ],
-)  # fmt: skip
+)
 def test_template_language(tokenizer, source, text):
     assert ChatTemplate(source, tokenizer, {"year": datetime.now().year}).render([]) == text
 

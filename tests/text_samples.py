@@ -12,10 +12,13 @@ from noria.text.tokenizer import Tokenizer
 from noria.text.vocabulary import BYTE_TOKENS, TokenType
 from tiny_models import write_gguf
 
+VISIBLE = (
+    "the of Hello WORLD camelCase HTTPServer x I a aaa 's 'T 're 'LL 'd ’s ' 1 23 456 7890 3.14 ½ ² ٣٤ Ⅷ "
+    """. , ! ? ... ( ) [ ] {} / // \\ _ - + = $ ^ ~ | ` < > " # @ % & * ; : — … « ， 。 ！ 、 € © """
+    "é É déjà ß ǅ ʰ Привет мир ΑΒγ ա ა 漢字 中 々 かな カナ ー 한글 नमस्ते ไทย مَرحبا 🙂 👩‍💻 𝐀 𠀀 e\u0301"
+)
 FRAGMENTS = [
-    *"the of Hello WORLD camelCase HTTPServer x I a aaa 's 'T 're 'LL 'd ’s ' 1 23 456 7890 3.14 ½ ² ٣٤ Ⅷ".split(),
-    *""". , ! ? ... ( ) [ ] {} / // \\ _ - + = $ ^ ~ | ` < > " # @ % & * ; : — … « ， 。 ！ 、 € ©""".split(),
-    *"é É déjà ß ǅ ʰ Привет мир ΑΒγ ա ა 漢字 中 々 かな カナ ー 한글 नमस्ते ไทย مَرحبا 🙂 👩‍💻 𝐀 𠀀 e\u0301".split(),
+    *VISIBLE.split(),
     *[" "] * 14,
     *["  ", "    ", "\n", "\n", "\n\n", "\r\n", "\r", "\t", "\xa0", "\u3000", "\u200b", "\x0b", "\x85", "\x7f"],
 ]
