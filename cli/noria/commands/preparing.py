@@ -9,6 +9,7 @@ from noria.commands.options import VocabularyOptions
 from noria.commands.run_options import DraftOptions, PromptOptions, ReasoningOptions
 from noria.engine.loading import Blueprint
 from noria.files.gguf_reader import ModelFile
+from noria.text.sandbox import SandboxedTemplate
 
 if TYPE_CHECKING:
     from noria.engine.conversation import Prompter
@@ -35,13 +36,14 @@ class Setup:
     ) -> None:
         self._file, self._vocabulary, self._console = file, vocabulary, console
         self._variables, self._reasoning = prompting.template_variables, reasoning.reasoning
-        self._source: str | None = None
+        source: str | None = None
         if prompting.template_file is not None:
-            self._source = read_text(prompting.template_file)
+            source = read_text(prompting.template_file)
         elif not prompting.raw:
-            self._source = file.metadata.optional("tokenizer.chat_template", str, None)
-            if self._source is None:
+            source = file.metadata.optional("tokenizer.chat_template", str, None)
+            if source is None:
                 console.notice("the model has no chat template, so it continues the text, as with --raw")
+        self._sandbox = None if source is None else SandboxedTemplate(source)
 
     def prepare(self, blueprint: Blueprint, system: str | None, message: str | None) -> tuple["Prompter", list[int]]:
         """The prompter, and the checked prompt for `message` if there is one."""
@@ -50,8 +52,8 @@ class Setup:
         from noria.text.template import ChatTemplate
 
         tokenizer, template = opening.build_tokenizer(self._file, self._vocabulary, self._console), None
-        if self._source is not None:
-            template = ChatTemplate(self._source, tokenizer, self._variables, self._reasoning, self._console.notice)
+        if self._sandbox is not None:
+            template = ChatTemplate(self._sandbox, tokenizer, self._variables, self._reasoning, self._console.notice)
         prompter = Prompter(tokenizer, template, blueprint.plan.context)
         prompter.refuse_huge((system or "") + (message or ""))
         if message is None:

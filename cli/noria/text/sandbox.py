@@ -34,22 +34,23 @@ class SandboxedTemplate:
     """The worker starts at once and compiles while the caller goes on. It ends with this object or this process."""
 
     def __init__(self, source: str) -> None:
-        self._source = source
+        self.source = source
         self._lock = threading.Lock()
         self._start()
 
     def _start(self) -> None:
+        # A preloaded sanitizer or allocator would reserve more than the worker's memory limit.
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
         self._worker = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("template_worker.py")],
+            [sys.executable, "-S", Path(__file__).with_name("template_worker.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            # A preloaded sanitizer or allocator would reserve more than the worker's memory limit.
-            env={name: value for name, value in os.environ.items() if name != "LD_PRELOAD"},
+            env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},  # sooner than `site` would find it again
             start_new_session=True,  # Ctrl-C is the caller's to handle
         )
         self._stop = weakref.finalize(self, _end, self._worker)
-        self._send(self._source)
+        self._send(self.source)
 
     def _send(self, value: Any) -> None:
         assert self._worker.stdin is not None

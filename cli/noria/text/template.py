@@ -5,7 +5,7 @@ from typing import Any
 
 from noria.errors import NoriaError, UsageError
 from noria.text.reasoning import STYLES, left_open
-from noria.text.sandbox import SandboxedTemplate, TemplateError, TemplateRefusal
+from noria.text.sandbox import SandboxedTemplate, TemplateRefusal
 from noria.text.sources import Notify
 from noria.text.tokenizer import GUARD, Tokenizer, check_text, ignore
 
@@ -24,19 +24,17 @@ class ChatTemplate:
 
     def __init__(
         self,
-        source: str,
+        source: str | SandboxedTemplate,  # one that was started earlier compiles while the tokenizer is built
         tokenizer: Tokenizer,
         variables: Mapping[str, Any] | None = None,
         reasoning: str = "auto",
         notify: Notify = ignore,
     ) -> None:
-        if not isinstance(source, str):
-            raise TemplateError("it is not text")
         if reasoning not in ("on", "off", "auto"):
             raise UsageError(f"reasoning must be on, off or auto, not {reasoning!r}")
         self.reasoning = reasoning
-        self._source, self._tokenizer, self._notify = source, tokenizer, notify
-        self._sandbox = SandboxedTemplate(source)
+        self._tokenizer, self._notify = tokenizer, notify
+        self._sandbox = SandboxedTemplate(source) if isinstance(source, str) else source
         tokens, roles = tokenizer.vocabulary.tokens, tokenizer.vocabulary.roles
         self._variables: dict[str, Any] = {"bos_token": "", "eos_token": "", "documents": None}
         self._variables |= {name: tokens[roles[role]] for role, name in _TOKEN_VARIABLES.items() if role in roles}
@@ -104,7 +102,7 @@ class ChatTemplate:
         """What closes the reasoning of a model whose template has no switch for it."""
         if style := left_open(prompt):
             return f"\n{style.closer}\n\n"
-        style = next((style for style in STYLES if style.opener in self._source), None)
+        style = next((style for style in STYLES if style.opener in self._sandbox.source), None)
         if style is None or prompt.rstrip().endswith(style.closer):
             return ""
         has_switch = self._sandbox.render(variables | dict.fromkeys(_THINKING_SWITCHES, True)) != prompt
