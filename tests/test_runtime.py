@@ -72,3 +72,11 @@ def test_use_after_close_is_an_error(runtime):
     runtime.close()
     with pytest.raises(NoriaError, match="closed"):
         runtime.step([Span([1], 0, [0])])
+
+
+def test_a_greedy_step_gives_the_largest_logits(runtime):
+    step = [Span([5, 6, 7], 0, [0], 2)]
+    logits = np.frombuffer(runtime.step(step).buffer(), np.float32).reshape(2, -1)
+    expected = logits.argmax(axis=1).tolist()
+    assert runtime.step_greedy(step) == expected
+    assert runtime.step_greedy([Span([5], 0, [0], 0)]) == []

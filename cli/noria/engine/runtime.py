@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from noria.engine.binding import call, ffi, lib, text
 from noria.engine.program import PAGE_POSITIONS, NativeProgram, Op, Program
-from noria.errors import NoriaError
+from noria.errors import Cancelled, NoriaError
 
 NARROW_ROWS: int = lib.NORIA_NARROW_ROWS
 
@@ -134,10 +134,15 @@ class Runtime:
             "noria_settings *", vars(settings) | self._strings | {"control": self.control.pointer}
         )
         native_program = NativeProgram(program)
-        opened = call(lib.noria_model_open, native_program.pointer, native_settings)
+        try:
+            opened = call(lib.noria_model_open, native_program.pointer, native_settings)
+        except NoriaError:
+            if self.control.cancelled:
+                raise Cancelled("cancelled") from None
+            raise
         self._handle = ffi.gc(opened, lambda model, _outlives=self.control: lib.noria_model_close(model))
         self._n_logits = program.n_logits
-        self._logits = ffi.new("const float **")
+        self._logits, self._tokens = ffi.new("const float **"), ffi.new("const int32_t **")
 
     @property
     def _model(self) -> Any:
@@ -158,6 +163,16 @@ class Runtime:
 
     def step(self, spans: Sequence[Span]) -> Logits:
         """Run one ragged batch."""
+        n_outputs = self._run(lib.noria_model_step, spans, self._logits)
+        return Logits(self._logits[0], n_outputs, self._n_logits)
+
+    def step_greedy(self, spans: Sequence[Span]) -> list[int]:
+        """Each output row's token of largest logit, or -1 where there is a NaN. A GPU copies only these."""
+        n_outputs = self._run(lib.noria_model_step_greedy, spans, self._tokens)
+        return list(self._tokens[0][0:n_outputs]) if n_outputs else []
+
+    def _run(self, function: Any, spans: Sequence[Span], result: Any) -> int:
+        """Returns the number of rows that want logits."""
         stride = max(len(span.pages) for span in spans)
         rows: list[tuple[int, int, int, bool]] = []
         tables: list[int] = []
@@ -174,8 +189,8 @@ class Runtime:
             n_outputs += outputs
         native_rows, native_tables = ffi.new("noria_row[]", rows), ffi.new("int32_t[]", tables)
         batch = ffi.new("noria_batch *", (len(rows), len(spans), stride, native_rows, native_tables))
-        call(lib.noria_model_step, self._model, batch, self._logits)
-        return Logits(self._logits[0], n_outputs, self._n_logits)
+        call(function, self._model, batch, result)
+        return n_outputs
 
     @property
     def page_bytes(self) -> int:
