@@ -130,7 +130,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     shapes = [(n, 0) for n in options.n_prompt if n] + [(0, n) for n in options.n_gen if n]
-    trials = [Trial(model, *shape, depth) for model in options.model for depth in options.n_depth for shape in shapes]
+    trials = [Trial(model, p, n, depth) for model in options.model for depth in options.n_depth for p, n in shapes]
     if not options.json:
         print("| Model | Test | Noria t/s | Peer t/s | Ratio | Interval | Best peer |\n" + "|---" * 7 + "|")
     for trial in trials:

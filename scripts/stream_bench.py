@@ -89,13 +89,20 @@ def main() -> None:
     for path in options.prompts:
         prompt = template.encode([{"role": "user", "content": path.read_text(encoding="utf-8")}])
         context = len(prompt) + options.tokens
-        requests = [PlanRequest(context=context, stream_experts="off"), PlanRequest(context=context, expert_cache=cache)]
+        requests = [
+            PlanRequest(context=context, stream_experts="off"),
+            PlanRequest(context=context, expert_cache=cache),
+        ]
         plans, rows = [plan_memory(program, request) for request in requests], []
         for _ in range(options.pairs):
             resident, streamed = (decode(plan, options.threads, prompt, tokenizer.end_tokens) for plan in plans)
             if streamed.tokens != resident.tokens:
                 raise SystemExit("streaming changed the reply")
-            rate, stats, steps = disk_rate(file.paths[-1], int(expert_bytes / 3)), streamed.stats, len(resident.tokens) - 1
+            rate, stats, steps = (
+                disk_rate(file.paths[-1], int(expert_bytes / 3)),
+                streamed.stats,
+                len(resident.tokens) - 1,
+            )
             limit = max(resident.seconds, stats.expert_misses * expert_bytes / rate)
             hits = stats.expert_hits / (stats.expert_hits + stats.expert_misses)
             useful = stats.prefetches_used / max(stats.prefetched, 1)
