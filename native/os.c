@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -12,6 +13,7 @@
 
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
 #endif
 
 static size_t page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
@@ -37,6 +39,8 @@ void *os_reserve(size_t size) {
 void os_release(void *memory, size_t size) {
     if (memory) munmap(memory, whole_pages(size));
 }
+
+void os_commit(void *memory, size_t size) { madvise(memory, size, MADV_POPULATE_WRITE); }
 
 void os_discard(const void *memory, size_t size) {
     uintptr_t start = whole_pages((uintptr_t)memory), end = ((uintptr_t)memory + size) / page_size() * page_size();
@@ -71,6 +75,17 @@ void os_wait_for(uint32_t *word, uint32_t expected, double most_seconds) {
 }
 
 void os_wake_all(uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0); }
+
+int os_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int problem = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return problem;
+}
+
+void os_run_when_idle(void) { sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){0}); }
 
 /* Since Linux 6.12 a thread with a shorter time slice preempts on waking. Older kernels ignore it. */
 void os_run_in_short_bursts(void) {

@@ -2,6 +2,7 @@
 #ifndef NORIA_OS_H
 #define NORIA_OS_H
 
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -17,6 +18,8 @@ enum { HUGE_PAGE_BYTES = 2 << 20 };
 void *os_reserve(size_t size);
 void os_release(void *memory, size_t size);
 
+/* Commits whole pages of reserved memory without changing them. Does nothing before Linux 5.14. */
+void os_commit(void *memory, size_t size);
 /* Gives back the whole pages inside a range, locked or not. */
 void os_discard(const void *memory, size_t size);
 /* Reads in a range of a mapped file and fills its page tables. False if the file cannot supply it. */
@@ -32,6 +35,10 @@ void os_wait(uint32_t *word, uint32_t expected);
 void os_wait_for(uint32_t *word, uint32_t expected, double most_seconds);
 void os_wake_all(uint32_t *word);
 
+/* Starts a thread that takes no signals: Ctrl-C must reach one that can act on it. Returns 0 or an error number. */
+int os_start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
+/* Lets the calling thread run only on a core that has nothing else to do. */
+void os_run_when_idle(void);
 /* Asks that the calling thread, which runs only briefly, get a busy core as soon as it wakes. */
 void os_run_in_short_bursts(void);
 

@@ -25,7 +25,7 @@ noria_status device_tier_open(device_tier *tier, device *gpu, host_tier *host, u
     tier->uploads = calloc((size_t)host->cache.n_slots, sizeof *tier->uploads);
     if (!tier->experts || !tier->uploads) return out_of_memory(error);
     TRY(gpu->api->reserve_slots(gpu->instance, tier->cache.n_slots, error));
-    if (!gpu->api->pin(gpu->instance, host->memory, host->cache.bytes))
+    if (!gpu->api->pin(gpu->instance, host->arena.memory, host->cache.bytes))
         notice_add(notices, NOTICE_NO_PINNING,
                    "the GPU's driver would not pin the expert cache, so uploads are slower");
     return NORIA_OK;

@@ -26,10 +26,8 @@ noria_status host_open(host_tier *host, const streamed_layer *layers, int32_t n_
                        uint64_t budget, noria_error *error) {
     *host = (host_tier){.layers = layers, .store = store};
     TRY(create_cache(host, n_layers, budget, error));
-    /* The reading threads touch each huge page first, so faults overlap with the other threads' reads. */
-    host->memory = os_reserve(host->cache.bytes);
-    if (!host->memory) return fail(error, "out of memory for an expert cache of %zu MiB", host->cache.bytes >> 20);
-    weight_lock_copy(store, host->memory, host->cache.bytes);
+    TRY(arena_open(&host->arena, host->cache.bytes, error));
+    weight_lock_copy(store, host->arena.memory, host->cache.bytes);
     host->jobs = calloc((size_t)host->cache.n_slots, sizeof *host->jobs);
     host->loading = calloc((size_t)host->cache.n_slots, sizeof *host->loading);
     if (!host->jobs || !host->loading) return out_of_memory(error);
@@ -38,7 +36,7 @@ noria_status host_open(host_tier *host, const streamed_layer *layers, int32_t n_
 
 void host_close(host_tier *host) {
     reader_close(host->reader);
-    os_release(host->memory, host->cache.bytes);
+    arena_close(&host->arena);
     free(host->jobs);
     free(host->loading);
     slots_free(&host->cache);
@@ -52,7 +50,8 @@ static void start_read(host_tier *host, int32_t slot, bool is_guess) {
     cache_slot *s = &host->cache.slots[slot];
     read_job *job = &host->jobs[slot];
     *job = (read_job){0};
-    char *out = host->memory + s->offset;
+    char *out = host->arena.memory + s->offset;
+    arena_note_use(&host->arena, s->offset + s->capacity);
     for (int k = 0; k < JOB_RANGES; k++) {
         const noria_weight *stack = host->layers[s->holder.layer].stacks[k];
         uint64_t first = matrix_offset(stack, s->holder.expert);
@@ -67,6 +66,7 @@ static void start_read(host_tier *host, int32_t slot, bool is_guess) {
 
 bool host_request(host_tier *host, expert_id id, urgency level) {
     if (slots_find(&host->cache, id) != NORIA_NONE) return true;
+    host->cache.usable_bytes = arena_usable_bytes(&host->arena, host->waited_seconds);
     int32_t slot = slots_claim(&host->cache, id, level);
     if (slot != NORIA_NONE) start_read(host, slot, level == GUESSED);
     return slot != NORIA_NONE;
@@ -98,7 +98,11 @@ noria_status host_collect(host_tier *host, noria_error *error) {
     return demand_failed ? reader_failure(host->reader, error) : NORIA_OK;
 }
 
-void host_wait(host_tier *host) { reader_wait(host->reader, host->events_seen); }
+void host_wait(host_tier *host) {
+    double start = os_seconds();
+    reader_wait(host->reader, host->events_seen);
+    host->waited_seconds += os_seconds() - start;
+}
 
 void host_abandon(host_tier *host) {
     reader_drop(host->reader, true);

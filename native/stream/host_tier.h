@@ -2,6 +2,7 @@
 #ifndef NORIA_HOST_TIER_H
 #define NORIA_HOST_TIER_H
 
+#include "arena.h"
 #include "backend.h"
 #include "reader.h"
 #include "slots.h"
@@ -19,12 +20,13 @@ typedef struct {
     slot_cache cache;
     const streamed_layer *layers;
     weight_store *store;
-    char *memory;
+    cache_arena arena;
     reader *reader;
     read_job *jobs;   /* per slot */
     int32_t *loading; /* the slots whose jobs have not been collected; each is pinned */
     int32_t n_loading;
     uint32_t events_seen;
+    double waited_seconds;
 } host_tier;
 
 /* The tier needs closing even if this fails. */

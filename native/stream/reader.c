@@ -2,7 +2,6 @@
 #include "reader.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -125,14 +124,9 @@ noria_status reader_open(reader **out, noria_error *error) {
     reader *r = *out = malloc(sizeof *r);
     if (!r) return out_of_memory(error);
     *r = (reader){.lock = PTHREAD_MUTEX_INITIALIZER, .work = PTHREAD_COND_INITIALIZER};
-    /* Ctrl-C must reach a thread that can act on it, not one that waits for the disk. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     int problem = 0;
-    while (r->n_threads < N_THREADS && !(problem = pthread_create(&r->threads[r->n_threads], NULL, serve, r)))
+    while (r->n_threads < N_THREADS && !(problem = os_start_thread(&r->threads[r->n_threads], serve, r)))
         r->n_threads++;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     return r->n_threads ? NORIA_OK : fail(error, "cannot start a thread to read experts: %s", strerror(problem));
 }
 

@@ -60,6 +60,7 @@ noria_status slots_create(slot_cache *cache, const layer_shape *layers, int32_t 
     if (n_experts == 0 || n_experts > INT32_MAX) return fail(error, "cannot cache %zu experts", n_experts);
     *cache = (slot_cache){.slots = calloc(n_experts, sizeof(cache_slot)),
                           .n_layers = n_layers,
+                          .usable_bytes = SIZE_MAX,
                           .layers = calloc((uint32_t)n_layers, sizeof(layer_record)),
                           .experts = calloc(n_experts, sizeof(expert_record))};
     if (!cache->slots || !cache->layers || !cache->experts) return out_of_memory(error);
@@ -126,6 +127,7 @@ static int32_t choose_victim(const slot_cache *cache, size_t size, urgency level
     float latest = -1;
     for (int32_t i = 0; i < cache->n_slots && latest < empty; i++) {
         const cache_slot *slot = &cache->slots[i];
+        if (slot->offset >= cache->usable_bytes) break;
         if (slot->pins || slot->capacity < size) continue;
         bool is_empty = slot->holder.layer == NORIA_NONE;
         if (!is_empty && record_of(cache, slot->holder)->level >= level) continue;
