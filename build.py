@@ -2,6 +2,7 @@
 """Compile native/ into .build/lib with ninja. Runs alone, and as hatchling's build hook."""
 
 import argparse
+import compileall
 import os
 import platform
 import re
@@ -263,6 +264,8 @@ def get_build_hook() -> type:
         def initialize(self, version: str, build_data: dict[str, Any]) -> None:
             files = build_for_install()
             if version == "editable":
+                # As pip does for a wheel: where Python may write no bytecode, every start would compile the source.
+                compileall.compile_dir(ROOT / "cli", quiet=1)
                 return
             build_data["pure_python"] = False
             build_data["tag"] = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())

@@ -23,10 +23,23 @@ MISSING_COMMANDS = ("batch", "serve")
 HELP_FLAGS = ["-h", "--help"]
 
 
+def _skip_validation(parameter: Any) -> None:
+    """Typer imports Pydantic to check a value, even an absent one, and that would be a third of start-up.
+
+    A group's options do without, since they have their own parsers.
+    """
+    process, grouped = parameter.process_value, getattr(parameter, "rich_help_panel", None)
+    parameter.process_value = lambda ctx, value: (
+        value if grouped or (value is None and not parameter.required) else process(ctx, value)
+    )
+
+
 class Command(TyperCommand):
     """Matches flags exactly, and prints grouped help without importing rich."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for parameter in self.get_params(ctx):
+            _skip_validation(parameter)
         known = {
             flag: not getattr(parameter, "is_flag", False)
             for parameter in self.get_params(ctx)

@@ -13,6 +13,7 @@ from typing import Any, get_args, get_origin
 import typer
 
 from noria.commands.values import split_list
+from noria.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,16 +47,6 @@ def declarations(group: Any) -> dict[str, Declaration]:
     return {field.name: field.metadata["declaration"] for field in dataclasses.fields(group)}
 
 
-def _parser(parse: Callable[[str], Any], as_list: bool) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        try:
-            return [parse(item) for item in split_list(text)] if as_list else parse(text)
-        except ValueError as problem:
-            raise typer.BadParameter(str(problem)) from None
-
-    return convert
-
-
 def _parameter(group: Any, name: str, declaration: Declaration, as_list: bool) -> inspect.Parameter:
     default = getattr(group, name)
     annotation: Any = bool
@@ -67,7 +58,6 @@ def _parameter(group: Any, name: str, declaration: Declaration, as_list: bool) -
             None,
             *declaration.flags,
             help=declaration.help + ("" if default in (None, ()) else f" Default: {default}."),
-            parser=_parser(declaration.parse, as_list),
             metavar=declaration.metavar,
             show_default=False,
         )
@@ -75,26 +65,25 @@ def _parameter(group: Any, name: str, declaration: Declaration, as_list: bool) -
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=annotation)
 
 
-def _instance(group: Any, values: dict[str, Any]) -> Any:
-    return group(
-        **{
-            name: tuple(values[name] or ()) if declaration.repeatable else values[name]
-            for name, declaration in declarations(group).items()
-            if values[name] is not None
-        }
-    )
+def _choices(declaration: Declaration, given: Any, as_list: bool) -> list[Any]:
+    """The values that an option stands for: one, or with `as_list` one for each item of its lists."""
+    if declaration.parse is None:
+        return [given]
+    try:
+        if as_list:
+            return [declaration.parse(item) for text in given for item in split_list(text)]
+        return [tuple(map(declaration.parse, given)) if declaration.repeatable else declaration.parse(given)]
+    except ValueError as problem:
+        raise UsageError(f"{'/'.join(declaration.flags)}: {problem}") from None
 
 
-def _combinations(group: Any, values: dict[str, Any]) -> list[Any]:
+def _instances(group: Any, values: dict[str, Any], as_list: bool) -> list[Any]:
     choices = {
-        name: list(itertools.chain(*values[name])) if declaration.parse and values[name] else [None]
+        name: _choices(declaration, values[name], as_list)
         for name, declaration in declarations(group).items()
+        if values[name] not in (None, [], ())
     }
-    switches = {name: values[name] for name, declaration in declarations(group).items() if not declaration.parse}
-    return [
-        _instance(group, dict(zip(choices, chosen, strict=True)) | switches)
-        for chosen in itertools.product(*choices.values())
-    ]
+    return [group(**dict(zip(choices, chosen, strict=True))) for chosen in itertools.product(*choices.values())]
 
 
 def flatten(command: Callable[..., None]) -> Callable[..., None]:
@@ -113,8 +102,11 @@ def flatten(command: Callable[..., None]) -> Callable[..., None]:
             parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
 
     def flat(**values: Any) -> None:
-        built = {name: (_combinations if many else _instance)(group, values) for name, (group, many) in groups.items()}
-        command(**built, **{name: values[name] for name in plain})
+        arguments = {name: values[name] for name in plain}
+        for name, (group, as_list) in groups.items():
+            instances = _instances(group, values, as_list)
+            arguments[name] = instances if as_list else instances[0]
+        command(**arguments)
 
     flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

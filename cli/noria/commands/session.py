@@ -51,6 +51,7 @@ class Session:
             self._drafter = drafting.Drafter(self.lookup, self.console.notice)
         self._cached_tokens: list[int] | None = None  # what the prompt cache holds, once it has been read
         self._last_prompt: Sequence[int] = ()
+        self._restore_seconds = 0.0
 
     @property
     def max_tokens(self) -> int | None:
@@ -66,6 +67,7 @@ class Session:
         attempt: int = 0,
     ) -> Generation:
         """Generate and show a reply, until it ends or Ctrl-C cuts it short."""
+        self._restore_seconds = 0.0
         if self.prompt_cache is not None and self._cached_tokens is None:
             self._cached_tokens = self.restore_state(Path(self.prompt_cache), prompt)
         self._last_prompt = prompt
@@ -143,6 +145,8 @@ class Session:
             "generated_tokens": len(generation.output),
             "prefill_tps": generation.prefill_rate,
             "decode_tps": generation.decode_rate,
+            "restore_seconds": self._restore_seconds,
+            "prefill_seconds": generation.prefill_seconds,
             "drafted": generation.drafted,
             "accepted": generation.accepted,
             **vars(stats),
@@ -178,7 +182,8 @@ class Session:
         except (StateMiss, OSError) as miss:
             self.console.notice(f"not using {path}: {miss.strerror if isinstance(miss, OSError) else miss}")
             return []
-        self.console.detail(f"restored {len(self.sequence.tokens)} tokens in {time.perf_counter() - start:.3f} s")
+        self._restore_seconds = time.perf_counter() - start
+        self.console.detail(f"restored {len(self.sequence.tokens)} tokens in {self._restore_seconds:.3f} s")
         return tokens
 
     def update_prompt_cache(self) -> None:
