@@ -19,10 +19,11 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from tokenizers.pre_tokenizers import ByteLevel
 
+from noria.engine.random_blocks import SCALE_FIELDS, random_blocks
+
 PIECE_BYTES = 8 << 20
-MIXES = {"Q4_0": Type.Q4_0, "Q4_K_M": Type.Q4_K, "Q8_0": Type.Q8_0}
-# Where a block keeps its 16-bit scales, and each one's size beside the first. Q4_K's minimum centres its 0..15.
-SCALE_FIELDS = {Type.Q4_0: {0: 1.0}, Type.Q8_0: {0: 1.0}, Type.Q4_K: {0: 1.0, 2: 7.5}, Type.Q6_K: {208: 1.0}}
+# A mix is one type throughout but for the head, or llama.cpp's Q4_K_M.
+MIXES = {name: Type[name] for name in SCALE_FIELDS} | {"Q4_K_M": Type.Q4_K}
 # The embedding outweighs what the layers add, so activations stay finite and routing follows the token.
 RESIDUAL_GAIN = 0.1
 
@@ -100,7 +101,8 @@ def model_tensors(shape: Shape, mix: str) -> Iterator[Tensor]:
 
 def add_metadata(out: gguf.GGUFWriter, shape: Shape, mix: str) -> None:
     out.add_name("random weights")
-    out.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
+    if file_type := gguf.LlamaFileType.__members__.get(f"MOSTLY_{mix}"):
+        out.add_file_type(file_type)
     out.add_block_count(shape.layers)
     out.add_context_length(shape.context)
     out.add_embedding_length(shape.width)
@@ -127,27 +129,17 @@ def add_metadata(out: gguf.GGUFWriter, shape: Shape, mix: str) -> None:
     out.add_add_bos_token(False)
 
 
-def set_scales(blocks: NDArray[np.uint8], kind: Type, scales: NDArray[np.float64]) -> None:
-    for offset, factor in SCALE_FIELDS[kind].items():
-        blocks[:, offset : offset + 2] = (scales * factor).astype(np.float16).view(np.uint8)
-
-
 @functools.cache
 def block_pool(kind: Type, deviation: float | None) -> NDArray[np.uint8]:
     """Two pieces' worth of random blocks, a row each. Copying from here is far faster than drawing afresh."""
-    block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     count = 2 * PIECE_BYTES // block_bytes
     rng = np.random.default_rng([int(kind), round(1e9 * (deviation or 0))])
     if deviation is None:
         return np.ones((count, 1), np.float32).view(np.uint8)
     if kind == Type.F32:
         return (rng.standard_normal((count, 1), np.float32) * np.float32(deviation)).view(np.uint8)
-    blocks = rng.integers(0, 256, (count, block_bytes), np.uint8)
-    sample = blocks[:256]
-    set_scales(sample, kind, np.ones((len(sample), 1)))
-    unit_deviation = math.sqrt(np.square(gguf.quants.dequantize(sample, kind)).mean())
-    set_scales(blocks, kind, rng.choice([-1.0, 1.0], (count, 1)) * deviation / unit_deviation)
-    return blocks
+    return random_blocks(kind.name, count * block_values, deviation, rng)
 
 
 def pieces(tensors: list[Tensor], offset: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:

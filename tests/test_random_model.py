@@ -3,11 +3,13 @@
 import runpy
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 
 from conformance.harness import Backend, chunked
 from gpu_plugins import ROOT
+from noria.engine.random_blocks import SCALE_FIELDS, random_blocks
 from noria.files.gguf_reader import ModelFile
 from noria.models import build_program
 
@@ -29,3 +31,11 @@ def test_logits_have_unit_spread_and_follow_the_token(tmp_path, name, mix):
     logits = Backend().run(build_program(ModelFile.open(tmp_path / "random.gguf")), chunked(range(64), [64]))
     assert 0.7 < logits.std() < 1.4
     assert len(set(logits.argmax(axis=1))) > 40
+
+
+@pytest.mark.parametrize("type_name", SCALE_FIELDS)
+def test_random_blocks_are_centred_and_have_the_spread_asked_for(type_name):
+    blocks = random_blocks(type_name, 2**16, 0.05, np.random.default_rng(1))
+    values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[type_name])
+    assert abs(values.mean()) < 0.002
+    assert values.std() == pytest.approx(0.05, rel=0.2)

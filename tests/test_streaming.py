@@ -38,7 +38,7 @@ def test_every_cache_size_gives_the_resident_logits(program, resident, lookahead
         assert_same_bits(CPU.run(program, STEPS, expert_cache_bytes=size), resident)
 
 
-@pytest.mark.parametrize(("family", "type_name"), list(zip(MOE_FAMILIES * 3, TYPES, strict=False)))
+@pytest.mark.parametrize(("family", "type_name"), list(zip(MOE_FAMILIES * len(TYPES), TYPES, strict=False)))
 def test_every_family_and_type_streams(tiny_gguf, family, type_name):
     program = load(tiny_gguf(family, type_name))
     assert_same_bits(CPU.run(program, STEPS, **slots(program, 5)), CPU.run(program, STEPS))

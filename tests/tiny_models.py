@@ -1,6 +1,6 @@
 """Seeded tiny models of every family, as GGUF files and as Hugging Face folders with the same weights.
 
-Nothing here uses Noria's converter, so each can check the other. The random numbers come from NumPy's frozen
+Nothing here uses Noria's converter, so each can check the other. Float weights come from NumPy's frozen
 RandomState, because committed references depend on them.
 """
 
@@ -18,6 +18,7 @@ from gguf import GGUFValueType
 
 import tiny_vocabulary
 from noria.engine import synthetic
+from noria.engine.random_blocks import random_blocks
 
 FLOAT_TYPES = list(synthetic.FLOAT_TYPES)
 QUANT_TYPES = list(synthetic.QUANT_TYPES)
@@ -65,21 +66,10 @@ class Tensor(NamedTuple):
 
 def random_tensor(type, shape, seed=0, deviation=1.0):
     """Values of about that deviation. A quantised tensor is random bytes with finite scales of both signs."""
-    random = np.random.RandomState(seed)
     if type in FLOAT_TYPES:
-        return Tensor.encode(random.normal(0, deviation, shape), type)
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[Type[type]]
-    blocks = random.randint(0, 256, (math.prod(shape) // block_values, block_bytes), np.uint8)
-    signs = random.choice([-1, 1], (len(blocks), 1))
-    fields = synthetic.QUANT_TYPES[type].fields
-    scales = {at: size * signs * random.uniform(0.5, 1.5, signs.shape) for at, size in fields.items()}
-
-    def scaled(factor):
-        for at, scale in scales.items():
-            blocks[:, at : at + 2] = (scale * factor).astype(np.float16).view(np.uint8)
-        return Tensor(type, blocks.reshape(*shape[:-1], -1))
-
-    return scaled(deviation / float(np.sqrt(np.mean(scaled(1.0).values().astype(np.float64) ** 2))))
+        return Tensor.encode(np.random.RandomState(seed).normal(0, deviation, shape), type)
+    blocks = random_blocks(type, math.prod(shape), deviation, np.random.default_rng(seed))
+    return Tensor(type, blocks.reshape(*shape[:-1], -1))
 
 
 def write_gguf(path, metadata, tensors=None, **writer_options):
@@ -113,11 +103,11 @@ class TinyModel:
     family: str = "llama"
     type: str = "F32"  # of the matrices; norms, biases and routers are F32
     layers: int = 2
-    width: int | None = None  # 128, or 256 for a K-quant
+    width: int | None = None  # 128, or one block
     heads: int = 4
     kv_heads: int = 2
     head_size: int | None = None  # width / heads, but 64 for Qwen3, whose heads need not add up to the width
-    feed_forward: int | None = None  # of one expert too; 96, or 256 for a K-quant
+    feed_forward: int | None = None  # of one expert too; 96, in whole blocks
     experts: int = 8
     used_experts: int = 2
     vocabulary: int = 320
@@ -129,9 +119,9 @@ class TinyModel:
     seed: int = 0
 
     def __post_init__(self):
-        wide = self.type.endswith("_K")
-        self.width = self.width or (256 if wide else 128)
-        self.feed_forward = self.feed_forward or (256 if wide else 96)
+        block = synthetic.block_values(self.type)
+        self.width = self.width or max(block, 128)
+        self.feed_forward = self.feed_forward or -(-96 // block) * block
         self.head_size = self.head_size or (64 if self.family.startswith("qwen3") else self.width // self.heads)
         self.architecture = _NAMES[self.family][0]
         self.is_moe = self.family in MOE_FAMILIES

@@ -6,7 +6,7 @@ import pytest
 from conformance.harness import first_rows, row_errors, run_steps
 from conformance.reference import Reference
 from noria.engine.program import Buffer, Experts, Gate, Route
-from noria.engine.synthetic import FLOAT_TYPES, TYPES
+from noria.engine.synthetic import FLOAT_TYPES, TYPES, block_values
 
 
 def routings(backend, sketch, row_counts):
@@ -94,7 +94,7 @@ def check(backend, sketch, row_counts):
 
 @pytest.mark.parametrize("type_name", TYPES)
 def test_experts_of_each_type(backend, sketch, type_name):
-    width, size = (75, 41) if type_name in FLOAT_TYPES else (256, 256) if type_name.endswith("_K") else (160, 96)
+    width, size = {1: (75, 41), 32: (160, 96), 64: (192, 64), 256: (256, 256)}[block_values(type_name)]
     counts = [1, 5, 23] if backend.emulated else [1, 2, 5, 16, 17, 90]
     add_experts(sketch, max(counts), [type_name] * 3, width, size, count=5, used=2)
     check(backend, sketch, counts)

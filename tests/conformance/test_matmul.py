@@ -9,14 +9,14 @@ from conformance.reference import Reference
 from noria.engine.binding import lib
 from noria.engine.program import Buffer, Embed, Gate, Matmul, Select
 from noria.engine.runtime import Span
-from noria.engine.synthetic import FLOAT_TYPES, QUANT_TYPES, TYPES
+from noria.engine.synthetic import FLOAT_TYPES, QUANT_TYPES, TYPES, block_values
 
 ONE_OF_EACH_KIND = ["F16", "Q8_0", "Q4_K"]
 
 
 def awkward_columns(type_name):
     """An odd number of blocks; for floats, no multiple of any vector width."""
-    return 203 if type_name in FLOAT_TYPES else 768 if type_name.endswith("_K") else 352
+    return 203 if type_name in FLOAT_TYPES else {32: 352, 64: 320, 256: 768}[block_values(type_name)]
 
 
 def add_matmul(sketch, rows, weights, *, gate=Gate.NONE, accumulate=False, **options):
@@ -57,7 +57,7 @@ def test_every_batch_size(backend, sketch, type_name):
 @pytest.mark.parametrize("type_name", TYPES)
 @pytest.mark.parametrize(("blocks", "rows"), [(1, 1), (1, 531), (2, 128), (35, 19)])
 def test_extreme_shapes(backend, sketch, type_name, blocks, rows):
-    columns = blocks * (256 if type_name.endswith("_K") else 32 if blocks < 35 else 96)
+    columns = blocks * (block if (block := block_values(type_name)) > 32 else 32 if blocks < 35 else 96)
     columns -= 25 * (type_name in FLOAT_TYPES and blocks != 2)
     biases = (sketch.exact(np.full(1, 8.0)),) if rows == 1 else ()  # a lone value near 0 is no measure of error
     add_matmul(sketch, sketch.lossless(19, columns), [sketch.matrix(type_name, columns, rows)], biases=biases)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
+from noria.engine.binding import lib
 from noria.engine.program import (
     Attention,
     Buffer,
@@ -24,24 +25,16 @@ from noria.engine.program import (
     State,
     Weight,
 )
-
-
-class BlockScales(NamedTuple):
-    spread: float  # of a block of random bytes whose main scale is 1
-    fields: dict[int, float]  # each half-precision field's offset, and its size beside the main scale
-
+from noria.engine.random_blocks import SCALE_FIELDS, random_blocks
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-QUANT_TYPES = {
-    "Q8_0": BlockScales(74, {0: 1}),
-    "Q4_0": BlockScales(4.6, {0: 1}),
-    "Q5_0": BlockScales(9.2, {0: 1}),
-    "Q4_K": BlockScales(264, {0: 1, 2: 7.5}),
-    "Q5_K": BlockScales(532, {0: 1, 2: 15.5}),
-    "Q6_K": BlockScales(1366, {208: 1}),
-}
+QUANT_TYPES = tuple(name for name in SCALE_FIELDS if lib.noria_type_supported(GGMLQuantizationType[name]))
 TYPES = (*FLOAT_TYPES, *QUANT_TYPES)
 ALIGNMENT = 32  # GGUF's default, and all that a back end may count on
+
+
+def block_values(type_name: str) -> int:
+    return int(GGML_QUANT_SIZES[GGMLQuantizationType[type_name]][0])
 
 
 class RandomWeights:
@@ -62,14 +55,7 @@ class RandomWeights:
         spread = spread or columns**-0.5
         if type_name in FLOAT_TYPES:
             return self.exact(self.random.normal(0, spread, (experts, rows, columns)), type_name)
-        block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
-        count = experts * rows * columns // block_values
-        blocks = self.random.integers(0, 256, (count, block_bytes), dtype=np.uint8)
-        layout = QUANT_TYPES[type_name]
-        scales = self.random.choice([-1, 1], (count, 1)) * spread / layout.spread
-        for offset, size in layout.fields.items():
-            field = scales * size * self.random.uniform(0.7, 1.3, (count, 1))
-            blocks[:, offset : offset + 2] = field.astype(np.float16).view(np.uint8)
+        blocks = random_blocks(type_name, experts * rows * columns, spread, self.random)
         return self._append(type_name, blocks, columns, rows, experts)
 
     def bias(self, size: int) -> Weight:
