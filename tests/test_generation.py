@@ -6,17 +6,12 @@ from dataclasses import replace
 import pytest
 
 from noria.engine.drafting import Drafter, LookupOptions
-from noria.engine.generation import Generation, Request
-from noria.engine.loading import Engine, draw_up
-from noria.engine.plan import PlanRequest
-from noria.engine.runtime import Settings
+from noria.engine.generation import Request
 from noria.engine.sampling import SamplingOptions
-from noria.files.gguf_reader import ModelFile
-from noria.text.tokenizer import Tokenizer
 from streamed_models import load, slots, write_uneven_model
+from tiny_generation import CONTEXT, Model
 from tiny_vocabulary import EOS
 
-CONTEXT = 160
 PROMPT = list(b"abcabd abcab dcba abcd " * 2)
 # A random model repeats itself only if it has few tokens to choose from.
 FEW_LETTERS = tuple((letter, 12.0) for letter in b"abcd")
@@ -34,25 +29,6 @@ LOOKUPS = {
     "fixed": LookupOptions(adaptive=False),
     "unguarded": LookupOptions(k=31, ngram=1, min_history=0, adaptive=False, guard=False),
 }
-
-
-class Model:
-    def __init__(self, path, **request):
-        file = ModelFile.open(path)
-        request = PlanRequest(**{"context": CONTEXT, "outputs": 32} | request)
-        self.engine = Engine(draw_up(file, request, Settings(), "cpu", None, print))
-        self.tokenizer = Tokenizer.from_metadata(file.metadata)
-        self.sequence = self.engine.new_sequence()
-
-    def reply(self, request, drafter=None, cold=True):
-        """The generation, and all that a user or a later turn could see of it."""
-        if cold:
-            self.sequence.roll_back(0)
-        pieces = []
-        job = Generation(self.engine, self.sequence, self.tokenizer, request, pieces.extend, drafter)
-        self.engine.scheduler.run(job)
-        state = list(self.sequence.tokens), len(self.sequence.pages)
-        return job, (job.output, job.finish_reason, pieces, job.probabilities, job.reused, state)
 
 
 class Clairvoyant(Drafter):
