@@ -1,6 +1,8 @@
 """Plain text to tokens, by byte-pair merges on the `tokenizers` library."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from itertools import compress, repeat
 from typing import Any
 
 import tokenizers
@@ -19,7 +21,9 @@ def listed_merges(merges: Sequence[str]) -> MergeSource:
     """Merges as a GGUF file ranks them: two tokens with a space between."""
 
     def select(tokens: Collection[str]) -> list[Pair]:
-        halves = (merge.partition(" ") for merge in merges if merge.replace(" ", "", 1) in tokens)
+        # There may be half a million, so no Python code runs for each.
+        joined = map(str.replace, merges, repeat(" "), repeat(""), repeat(1))
+        halves = (merge.partition(" ") for merge in compress(merges, map(tokens.__contains__, joined)))
         return [(left, right) for left, _, right in halves if left in tokens and right in tokens]
 
     return select
@@ -69,13 +73,17 @@ class Merger:
             self._whole_model = self._build(dict(self._vocabulary.ids))
         return self._whole_model
 
+    @cached_property
+    def _long_tokens(self) -> list[str]:
+        return [token for token in self._vocabulary.tokens if len(token) > _SHORT_TOKEN]
+
     def _tokens_within(self, text: str) -> dict[str, int]:
         ids = self._vocabulary.ids
-        found = set(BYTE_TOKENS)
         windows = {text[start : start + _SHORT_TOKEN] for start in range(len(text))}
-        for length in range(1, _SHORT_TOKEN + 1):
-            found.update(filter(ids.__contains__, (window[:length] for window in windows)))
-        found.update(token for token in ids if len(token) > _SHORT_TOKEN and token[:_SHORT_TOKEN] in windows)
+        found = {*BYTE_TOKENS, *(token for token in self._long_tokens if token[:_SHORT_TOKEN] in windows)}
+        for length in range(_SHORT_TOKEN, 0, -1):
+            windows = {window[:length] for window in windows}
+            found.update(filter(ids.__contains__, windows))
         return {token: ids[token] for token in found if token in ids}
 
     def _build(self, ids: dict[str, int]) -> Any:
