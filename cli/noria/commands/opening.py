@@ -1,6 +1,5 @@
 """Turns the shared options into an open file, a plan, a tokenizer and a loaded engine."""
 
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +9,7 @@ from noria.commands.console import Console
 from noria.commands.interrupts import cancel_on_interrupt
 from noria.commands.options import MachineOptions, ModelOptions, StreamingOptions, VocabularyOptions
 from noria.engine.loading import Blueprint, Engine, draw_up, load_alongside
-from noria.engine.machine import default_threads
+from noria.engine.machine import default_threads, usable_cpus
 from noria.engine.plan import PlanRequest
 from noria.engine.runtime import Control, LoadMode, Repack, Runtime, Settings
 from noria.files.gguf_reader import ModelFile
@@ -38,7 +37,7 @@ def build_tokenizer(file: ModelFile, vocabulary: VocabularyOptions, console: Con
 def _threads(asked: int | None, console: Console) -> int:
     if asked is None or asked < 1:
         return default_threads()
-    if asked > (usable := len(os.sched_getaffinity(0))):
+    if asked > (usable := usable_cpus()):
         console.status(f"using {usable} of the {asked} threads asked for: this process has no more CPUs")
     return min(asked, usable)
 

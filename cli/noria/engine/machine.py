@@ -9,8 +9,6 @@ from pathlib import Path, PurePosixPath
 from noria.errors import NoriaError
 
 ROOT = Path("/")
-# How launchers say how many ranks share this host: torchrun, MPICH, Open MPI.
-LOCAL_RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
 def _read(path: Path) -> str:
@@ -68,29 +66,27 @@ def _cgroup_cores(folder: Path) -> Iterator[int]:
         yield math.floor(quota[0] / quota[1])
 
 
-def local_ranks() -> int:
-    counts = [os.environ.get(name, "") for name in LOCAL_RANK_VARIABLES]
-    return next((int(count) for count in counts if count.isdecimal() and int(count)), 1)
+def _quota(root: Path) -> float:
+    return min((count for folder in _cgroup_folders(root, "cpu") for count in _cgroup_cores(folder)), default=math.inf)
 
 
-def available_memory(root: Path = ROOT) -> int:
-    """The bytes that this whole process can occupy without swapping or being killed, as its share of the host's."""
+def available_memory(ranks: int = 1, root: Path = ROOT) -> int:
+    """The bytes that this whole process, one of `ranks` on its host, can occupy without swapping or being killed."""
     free_kib = _table(root / "proc/meminfo").get("MemAvailable")
     if free_kib is None:
         raise NoriaError("cannot tell how much memory is free from /proc/meminfo; give --memory")
     limits = [free for folder in _cgroup_folders(root, "memory") for free in _cgroup_free_bytes(folder)]
     already_held = 1024 * _table(root / "proc/self/status").get("RssAnon", 0)
-    return min([1024 * free_kib, *limits]) // local_ranks() + already_held
+    return min([1024 * free_kib, *limits]) // ranks + already_held
 
 
 def usable_cpus(root: Path = ROOT) -> int:
     """The logical processors that affinity and quotas allow. More threads than this only wait for each other."""
-    quotas = [count for folder in _cgroup_folders(root, "cpu") for count in _cgroup_cores(folder)]
-    return max(min([len(os.sched_getaffinity(0)), *quotas]), 1)
+    return int(max(min(len(os.sched_getaffinity(0)), _quota(root)), 1))
 
 
-def default_threads(root: Path = ROOT) -> int:
-    """One thread for each usable physical core, as this process's share of the host's."""
+def default_threads(ranks: int = 1, ranks_on_these_cores: int = 1, root: Path = ROOT) -> int:
+    """One thread for each usable physical core, as the share of one of a host's `ranks`."""
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_read(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}
-    return max(min(len(cores), usable_cpus(root)) // local_ranks(), 1)
+    return int(max(min(len(cores) / ranks_on_these_cores, _quota(root) / ranks), 1))

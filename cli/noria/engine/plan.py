@@ -33,6 +33,7 @@ class PlanRequest:
     memory: int | None = None
     gpu_layers: int | None = None
     cpu_moe: bool = False
+    local_ranks: int = 1  # the processes that share this host's free memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,7 +273,7 @@ class _Planner:
 def _host_limit(request: PlanRequest) -> int:
     if request.memory:
         return request.memory
-    available = machine.available_memory()
+    available = machine.available_memory(request.local_ranks)
     return available - min(available // 16, 2048 * MIB)  # the rest of the system needs some page cache too
 
 

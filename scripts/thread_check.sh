@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Run the tests of threaded code under ThreadSanitizer. --quick runs those that race the most, in under a minute.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+tests=(tests/test_streaming.py tests/test_disk_faults.py tests/conformance/test_one_answer.py -k 'not cuda and not rocm')
+if [ "${1:-}" = --quick ]; then
+    tests=(tests/test_streaming.py tests/test_disk_faults.py -k 'cancel or slow_reads or failed_read or other_settings')
+fi
+
+CFLAGS="-O1 ${CFLAGS:-}" python build.py --folder .build/thread --sanitize thread
+export NORIA_LIB_DIR=.build/thread/lib PYTHONPATH=cli
+export TSAN_OPTIONS="halt_on_error=1 exitcode=66 die_after_fork=0 ${TSAN_OPTIONS:-}"
+# Older sanitizers cannot start with the address randomisation of newer kernels.
+setarch --addr-no-randomize env LD_PRELOAD="$("${CC:-cc}" -print-file-name=libtsan.so)" \
+    python -m pytest -q --capture=sys "${tests[@]}"
