@@ -46,7 +46,11 @@ class Command(TyperCommand):
             for flag in (*parameter.opts, *parameter.secondary_opts)
             if flag.startswith("-")
         }
-        return super().parse_args(ctx, exact_arguments(args, known))
+        ctx.allow_extra_args = True
+        if extra := super().parse_args(ctx, exact_arguments(args, known)):
+            hint = "a command comes before the options" if extra[0] in COMMANDS else "a value with spaces needs quotes"
+            raise UsageError(f"unexpected argument: {extra[0]!r} ({hint})")
+        return []
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
@@ -63,6 +67,8 @@ class Command(TyperCommand):
 
 def dispatch(arguments: list[str]) -> None:
     name, program = DEFAULT_COMMAND, "noria"
+    if arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
     if arguments and not arguments[0].startswith("-"):
         name, *arguments = arguments
         program = f"noria {name}"

@@ -10,7 +10,7 @@ from noria.errors import NoriaError
 from noria.text.terminal import printable
 
 STDOUT, STDERR = 1, 2
-DIM, RED, YELLOW, PLAIN = "\x1b[2m", "\x1b[31m", "\x1b[33m", "\x1b[0m"
+PLAIN, BOLD, DIM, RED, YELLOW, CYAN = (f"\x1b[{code}m" for code in (0, 1, 2, 31, 33, 36))
 BAR_DELAY_SECONDS = 0.7
 BAR_INTERVAL_SECONDS = 0.1
 
@@ -49,13 +49,13 @@ class Console:
         self.colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self.mid_line = False
 
-    def write(self, text: str, dim: bool = False) -> None:
+    def write(self, text: str, style: str = "") -> None:
         if not text:
             return
         self.mid_line = not text.endswith("\n")
         if self.out_is_terminal:
             text = printable(text.replace("\r\n", "\n"))
-            text = f"{DIM}{text}{PLAIN}" if dim and self.colour else text
+            text = f"{style}{text}{PLAIN}" if style and self.colour else text
         try:
             _write(STDOUT, text)
         except BrokenPipeError:

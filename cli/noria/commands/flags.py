@@ -19,6 +19,7 @@ HARMLESS = frozenset(
         "--no-escape",
         "--no-context-shift",
         "--mmap",
+        "--prompt-cache-all",
         "-ndio",
         "--no-direct-io",
     ]
@@ -54,6 +55,8 @@ _REFUSED = {
     "--chat-template --no-jinja": "use --chat-template-file",
     "--in-prefix --in-suffix --in-prefix-bos": "use --chat-template-file or --raw",
     "-e --escape": "backslashes stay as they are; in a shell, write $'a\\nb'",
+    "-rtr --run-time-repack -mmp": "use --repack and --no-mmap",
+    "--chunks": "the whole text is scored; cut the file first",
     "-sp --special": "control tokens are not printed; --json lists every token id",
     "--reasoning-budget --reasoning-format": "use --reasoning on|off|auto",
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from noria.commands.declare import option, switch
 from noria.commands.inputs import STDIN
-from noria.commands.values import INT32_MAX, choice, size, unicode_text, whole
+from noria.commands.values import INT32_MAX, choice, file_name, size, unicode_text, whole
 from noria.errors import UsageError
 
 MAX_THREADS = 1024
@@ -30,7 +30,12 @@ class ModelOptions:
     """Model"""
 
     model: str | None = option(
-        "-m", "--model", "--model-dir", metavar="PATH", help="A GGUF file, any of its shards, or a safetensors folder."
+        "-m",
+        "--model",
+        "--model-dir",
+        parse=file_name,
+        metavar="PATH",
+        help="A GGUF file, any of its shards, or a safetensors folder.",
     )
     repo: str | None = option(
         "-hf", "--hf-repo", metavar="REPO[:QUANT]", help="A Hugging Face repository of either kind."
@@ -43,7 +48,9 @@ class ModelOptions:
 class VocabularyOptions:
     """Model"""
 
-    vocab: str | None = option("--vocab", metavar="FILE", help="A tokenizer.json that replaces the model's tokenizer.")
+    vocab: str | None = option(
+        "--vocab", parse=file_name, metavar="FILE", help="A tokenizer.json that replaces the model's tokenizer."
+    )
 
 
 @dataclass
@@ -52,7 +59,12 @@ class TextOptions:
 
     prompt: str | None = option("-p", "--prompt", parse=unicode_text, metavar="TEXT", help="The text.")
     file: str | None = option(
-        "-f", "--file", "--prompt-file", metavar="FILE", help="A file with the text; - is stdin, as is a pipe alone."
+        "-f",
+        "--file",
+        "--prompt-file",
+        parse=file_name,
+        metavar="FILE",
+        help="A file with the text; - is stdin, as is a pipe alone.",
     )
 
     def __post_init__(self) -> None:

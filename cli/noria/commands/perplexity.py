@@ -40,7 +40,7 @@ def perplexity(
     """
     from noria.commands import opening
     from noria.commands.interrupts import cancel_on_interrupt
-    from noria.commands.reports import profile_table, streaming_summary
+    from noria.commands.reports import counted, profile_table, streaming_summary
     from noria.engine.generation import check_tokens
     from noria.engine.scoring import SCORED_ROWS, Scoring, windows
 
@@ -78,9 +78,8 @@ def perplexity(
         console.print(json.dumps({"perplexity": result, "tokens": count}))
     else:
         console.print(f"perplexity {result:.4f} over {count} tokens")
-    console.status(
-        f"{len(parts)} windows of up to {engine.context} tokens, {count / (time.perf_counter() - start):.1f} t/s"
-    )
+    rate = count / (time.perf_counter() - start)
+    console.status(f"{counted(len(parts), 'window')} of up to {engine.context} tokens, {rate:.1f} t/s")
     if summary := streaming_summary(engine.runtime.stats()):
         console.detail(summary)
     if profile.profile:

@@ -2,6 +2,7 @@
 
 import os
 
+from noria import __version__
 from noria.commands.console import Console
 from noria.commands.inputs import read_text
 from noria.commands.options import (
@@ -51,9 +52,7 @@ def run(
     """
     console = Console(report.quiet, report.verbose)
     if replies.version:
-        from importlib.metadata import version
-
-        console.print(f"noria {version('noria')}")
+        console.print(f"noria {__version__}")
         return
     if prompting.raw and reasoning.reasoning != "auto":
         raise UsageError("--reasoning works through the chat template, so it cannot go with --raw")
@@ -90,6 +89,7 @@ def run(
         length=length,
         lookup=lookup,
         prompt_cache=state.prompt_cache,
+        writes_cache=not state.read_only,
         as_json=output.json or replies.logprobs is not None,
         logprobs=replies.logprobs,
         streams=not replies.no_stream,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from noria.commands.declare import option, switch
-from noria.commands.values import INT32_MAX, choice, json_object, real, stop_string, unicode_text, whole
+from noria.commands.values import INT32_MAX, choice, file_name, json_object, real, stop_string, unicode_text, whole
 from noria.errors import UsageError
 
 
@@ -17,12 +17,14 @@ class PromptOptions:
     system: str | None = option(
         "-sys", "--system", "--system-prompt", parse=unicode_text, metavar="TEXT", help="The system message."
     )
-    system_file: str | None = option("-sysf", "--system-prompt-file", metavar="FILE", help="The same, from a file.")
+    system_file: str | None = option(
+        "-sysf", "--system-prompt-file", parse=file_name, metavar="FILE", help="The same, from a file."
+    )
     raw: bool = switch("--raw", "-no-cnv", "--no-conversation", help="Continue the text, without the chat template.")
     chat: bool = switch("--chat", "-cnv", "--conversation", help="Apply the chat template, as is the default.")
     single_turn: bool = switch("-st", "--single-turn", help="Exit after one reply, as is the default with a prompt.")
     template_file: str | None = option(
-        "--chat-template-file", metavar="FILE", help="A Jinja template that replaces the model's."
+        "--chat-template-file", parse=file_name, metavar="FILE", help="A Jinja template that replaces the model's."
     )
     template_variables: Mapping[str, Any] | None = option(
         "--chat-template-kwargs", parse=json_object, metavar="JSON", help="Variables for the template."
@@ -122,8 +124,12 @@ class StateOptions:
     """Context"""
 
     prompt_cache: str | None = option(
-        "--prompt-cache", metavar="FILE", help="Keep the computed prompt in this file, and reuse it next time."
+        "--prompt-cache",
+        parse=file_name,
+        metavar="FILE",
+        help="Keep the computed prompt in this file, and reuse it next time.",
     )
+    read_only: bool = switch("--prompt-cache-ro", help="Use the prompt cache, but never write it.")
     reset: bool = switch("--reset", help="In a chat, let no turn see the earlier ones.")
 
 

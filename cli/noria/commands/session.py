@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from noria.commands.console import Console
+from noria.commands.console import DIM, Bar, Console
+from noria.commands.highlight import Highlighter
 from noria.commands.interrupts import cancel_on_interrupt
 from noria.commands.opening import show_notices
 from noria.commands.reports import profile_table, speed_line, streaming_summary
@@ -19,7 +20,7 @@ from noria.engine.loading import Engine
 from noria.engine.pages import PagedSequence, common_prefix
 from noria.engine.runtime import Stats
 from noria.engine.sampling import SamplingOptions
-from noria.engine.scheduler import stats_since
+from noria.engine.scheduler import Feed, stats_since
 from noria.errors import Cancelled
 from noria.text.reasoning import Kind, Piece
 
@@ -37,6 +38,7 @@ class Session:
     length: LengthOptions
     lookup: "LookupOptions | None"
     prompt_cache: str | None
+    writes_cache: bool
     as_json: bool
     logprobs: int | None
     streams: bool
@@ -98,13 +100,17 @@ class Session:
         seed = self.sampling.seed
         return self.sampling if seed is None or seed < 0 else replace(self.sampling, seed=seed + attempt)
 
+    def _prompt_bar(self, new_tokens: int) -> Bar:
+        progress = self.engine.scheduler.progress
+        first_row = progress()
+        return self.console.bar("prompt", "tok", lambda: (progress() - first_row, new_tokens))
+
     def _generate(self, request: Request) -> tuple[Generation, Stats]:
         engine, scheduler, runtime = self.engine, self.engine.scheduler, self.engine.runtime
-        first_row = scheduler.progress()
+        highlighter = Highlighter()
         held: list[Piece] = []
         after_prefill: Stats | None = None
-        new_tokens = len(request.prompt) - self.sequence.sync(request.prompt)
-        bar = self.console.bar("prompt", "tok", lambda: (scheduler.progress() - first_row, new_tokens))
+        bar = self._prompt_bar(len(request.prompt) - self.sequence.sync(request.prompt))
 
         def emit(pieces: list[Piece]) -> None:
             nonlocal after_prefill
@@ -112,7 +118,7 @@ class Session:
                 after_prefill = runtime.stats()
                 bar.close()
             if self.streams:
-                self._show(pieces)
+                self._show(pieces, highlighter)
             else:
                 held.extend(pieces)
 
@@ -122,13 +128,16 @@ class Session:
                 scheduler.run(generation)
             except (Cancelled, KeyboardInterrupt):
                 generation.finish("cancelled")
-        self._show(held)
+        self._show(held, highlighter)
         return generation, after_prefill or runtime.stats()
 
-    def _show(self, pieces: list[Piece]) -> None:
-        if not self.as_json:
-            for text, kind in pieces:
-                self.console.write(text, dim=kind is not Kind.ANSWER)
+    def _show(self, pieces: list[Piece], highlighter: Highlighter) -> None:
+        for text, kind in () if self.as_json else pieces:
+            if kind is Kind.ANSWER and self.console.out_is_terminal and self.prompter.template:
+                for part, style in highlighter.push(text):
+                    self.console.write(part, style)
+            else:
+                self.console.write(text, "" if kind is Kind.ANSWER else DIM)
 
     def _result(self, generation: Generation, stats: Stats) -> dict[str, Any]:
         result: dict[str, Any] = {
@@ -188,10 +197,16 @@ class Session:
 
     def update_prompt_cache(self) -> None:
         """Write the prompt cache, unless it holds the last prompt already."""
-        if self.prompt_cache is None or self._cached_tokens is None:
+        if self.prompt_cache is None or self._cached_tokens is None or not self.writes_cache:
             return
         from noria.files.saved_state import is_foreign
 
-        path, wanted = Path(self.prompt_cache), min(len(self._last_prompt), len(self.sequence.tokens))
-        if common_prefix(self._cached_tokens, self.sequence.tokens) < wanted and not is_foreign(path):
+        path, scheduler = Path(self.prompt_cache), self.engine.scheduler
+        if common_prefix(self._cached_tokens, self._last_prompt) == len(self._last_prompt) or is_foreign(path):
+            return
+        if self.max_tokens == 0:  # no reply needed the prompt, so the cache is what it was given for
+            rest = self._last_prompt[self.sequence.sync(self._last_prompt) :]
+            with cancel_on_interrupt(self.engine.runtime.control), self._prompt_bar(len(rest)):
+                scheduler.run(Feed(self.sequence, rest, len(rest)))
+        if common_prefix(self._cached_tokens, self.sequence.tokens) < len(self.sequence.tokens):
             self.snapshots.save(path, self.sequence)

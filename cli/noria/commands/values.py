@@ -60,6 +60,13 @@ def unicode_text(text: str) -> str:
     return text
 
 
+def file_name(text: str) -> str:
+    """An unset shell variable gives an empty name, which Python's paths take for the current folder."""
+    if not text:
+        raise ValueError("the file name is empty")
+    return text
+
+
 def stop_string(text: str) -> str:
     if not text:
         raise ValueError("a stop string cannot be empty")

@@ -27,9 +27,10 @@ LONGEST_REMEMBERED = 4096  # characters; a pasted document is not written to the
 _LOCAL_MODES, _CONTROL_CHARACTERS = 3, 6  # places in termios's list
 _STYLE = Style.from_dict(
     {
+        "": "bold",
         "prompt": "ansigreen bold",
-        "hint": "ansibrightblack",
-        "completion-menu": "bg:default fg:default",
+        "hint": "ansibrightblack nobold",
+        "completion-menu": "bg:default fg:default nobold",
         "completion-menu.completion": "bg:default ansicyan",
         "completion-menu.completion.current": "reverse",
         "completion-menu.meta.completion": "bg:default ansibrightblack",

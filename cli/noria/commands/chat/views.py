@@ -20,8 +20,8 @@ def _gauge(share: float) -> str:
     return "█" * filled + "░" * (BAR_CELLS - filled)
 
 
-def _share(part: int, whole: int) -> str:
-    return f"{part} of {whole}" + (f" ({part / whole:.0%})" if whole else "")
+def _share(part: int, whole: int, noun: str) -> str:
+    return f"{part} of {counted(whole, noun)}" + (f" ({part / whole:.0%})" if whole else "")
 
 
 def model_line(session: Session) -> str:
@@ -39,11 +39,11 @@ def stats_table(dialogue: Dialogue) -> str:
     experts = streaming_summary(engine.runtime.stats())
     rows = {
         "model": model_line(session),
-        "context": f"{_gauge(used / engine.context)} {_share(used, engine.context)} tokens",
+        "context": f"{_share(used, engine.context, 'token')} {_gauge(used / engine.context)}",
         "turns": f"{len(conversation.turns)}" + f", {conversation.dropped} out of sight" * bool(conversation.dropped),
-        "reused": f"{_share(totals['reused'], totals['prompt'])} prompt tokens",
+        "reused": _share(totals["reused"], totals["prompt"], "prompt token"),
         "generated": counted(totals["generated"], "token"),
-        "drafts": f"{_share(totals['accepted'], totals['drafted'])} accepted" if session.lookup else None,
+        "accepted": _share(totals["accepted"], totals["drafted"], "drafted token") if session.lookup else None,
         "expert cache": experts.removeprefix("experts: ") if experts else "unused: no weights were streamed",
         "memory": f"{show_size(resident)} resident, {show_size(peak)} at the peak, {show_size(state)} of KV in use",
     }
