@@ -6,6 +6,15 @@
 
 #include "error.h"
 
+void noria_control_cancel(noria_control *control, bool cancel) {
+    __atomic_store_n(&control->cancel, cancel, __ATOMIC_RELAXED);
+}
+
+noria_control noria_control_read(const noria_control *control) {
+    return (noria_control){is_cancelled(control), __atomic_load_n(&control->done, __ATOMIC_RELAXED),
+                           __atomic_load_n(&control->total, __ATOMIC_RELAXED)};
+}
+
 static bool copy_text(const char **text, const char *source) { return !source || (*text = strdup(source)); }
 
 static noria_status copy_inputs(noria_model *m, const noria_program *program, const noria_settings *settings,

@@ -96,10 +96,11 @@ typedef struct {
 typedef enum { NORIA_NO_GATE, NORIA_SILU, NORIA_GELU /* the tanh form */ } noria_gate;
 typedef enum { NORIA_ROPE_PAIRS /* 2i with 2i+1 */, NORIA_ROPE_HALVES /* i with i+n */ } noria_rope_style;
 
-/* output = scale * table[token] */
+/* output = scale * table[token - first_token], or zeros for a token that the table does not hold. */
 typedef struct {
     int32_t table;
     float scale;
+    int32_t first_token;
 } noria_embed;
 
 /* With x = norm(input) and y[i] = weights[i] x + biases[i], the result is the y[i] side by side,
@@ -132,7 +133,8 @@ typedef struct {
 } noria_route;
 
 /* With x = norm(input), for each routed expert in ascending order:
- * output += scale * share * down (activation(gate x) * up x). Input and output may be one buffer. */
+ * output += scale * share * down (activation(gate x) * up x). Input and output may be one buffer.
+ * The stacks hold the experts from `first_expert` on; routed experts that they do not hold are skipped. */
 typedef struct {
     noria_norm norm;
     int32_t routing;   /* the buffer that a route wrote */
@@ -140,6 +142,8 @@ typedef struct {
     int32_t gate, up, down;
     noria_gate activation;
     float scale;
+    int32_t first_expert;
+    bool replace; /* the sum starts from zero instead of from the output */
 } noria_experts;
 
 typedef enum {
@@ -188,6 +192,10 @@ typedef struct {
     int32_t cancel;            /* non-zero ends a load or a step with NORIA_CANCELLED */
     uint64_t done, total;      /* progress: bytes during a load, units of work during a step */
 } noria_control;
+
+/* Atomic access, for that other thread. */
+void noria_control_cancel(noria_control *control, bool cancel);
+noria_control noria_control_read(const noria_control *control);
 
 typedef struct {
     noria_control *control; /* outlives the model */

@@ -96,19 +96,20 @@ class Control:
 
     def cancel(self) -> None:
         """Make the running call, and every call until `resume`, raise Cancelled."""
-        self.pointer.cancel = 1
+        lib.noria_control_cancel(self.pointer, True)
 
     def resume(self) -> None:
-        self.pointer.cancel = 0
+        lib.noria_control_cancel(self.pointer, False)
 
     @property
     def cancelled(self) -> bool:
-        return bool(self.pointer.cancel)
+        return bool(lib.noria_control_read(self.pointer).cancel)
 
     @property
     def progress(self) -> tuple[int, int]:
         """Done and total: bytes during a load, units of work during a step."""
-        return self.pointer.done, self.pointer.total
+        state = lib.noria_control_read(self.pointer)
+        return state.done, state.total
 
 
 def cpu_tiers() -> list[str]:
