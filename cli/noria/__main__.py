@@ -1,21 +1,23 @@
 """The `noria` command: runs it, and turns its failures into one message and an exit code."""
 
 import gc
+import os
 import sys
 
-FAILED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
+from noria.errors import FAILED, INTERRUPTED, WRONG_USAGE, Cancelled, NoriaError, UsageError
 
 
 def run(arguments: list[str]) -> int:
     from noria.commands.app import dispatch
-    from noria.commands.console import Console, OutputClosed
-    from noria.errors import Cancelled, NoriaError, UsageError
+    from noria.commands.console import Console, OutputFailed
 
     try:
         dispatch(arguments)
     except Cancelled:
-        return INTERRUPTED
-    except OutputClosed:
+        raise
+    except OutputFailed as problem:
+        if problem.args:
+            Console().error(str(problem))
         return FAILED
     except NoriaError as problem:
         Console().error(str(problem))
@@ -34,8 +36,8 @@ def main() -> None:
     gc.set_threshold(200_000)
     try:
         sys.exit(run(sys.argv[1:]))
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+    except (KeyboardInterrupt, Cancelled):
+        os._exit(INTERRUPTED)  # closing the model would wait for the reads in flight
     finally:
         gc.freeze()
 

@@ -1,5 +1,7 @@
 """The errors that reach users as one message, without a traceback."""
 
+FAILED, WRONG_USAGE, INTERRUPTED = 1, 2, 130  # exit codes
+
 
 class NoriaError(Exception):
     """Bad input or a failed operation. The message names the cause."""

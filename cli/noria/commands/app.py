@@ -8,7 +8,7 @@ from typer.core import TyperCommand
 
 from noria.commands.declare import flatten
 from noria.commands.flags import exact_arguments
-from noria.errors import UsageError
+from noria.errors import Cancelled, UsageError
 
 # Each is the function of that name in the module of that name.
 COMMANDS = {
@@ -51,6 +51,12 @@ class Command(TyperCommand):
             hint = "a command comes before the options" if extra[0] in COMMANDS else "a value with spaces needs quotes"
             raise UsageError(f"unexpected argument: {extra[0]!r} ({hint})")
         return []
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # Typer would make an exit of its own
+            raise Cancelled("cancelled") from None
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from noria.errors import NoriaError
 from noria.text.terminal import printable
 
 STDOUT, STDERR = 1, 2
@@ -15,8 +14,8 @@ BAR_DELAY_SECONDS = 0.7
 BAR_INTERVAL_SECONDS = 0.1
 
 
-class OutputClosed(Exception):
-    """Nobody reads stdout any more."""
+class OutputFailed(Exception):
+    """Stdout takes no more, which ends even a chat. There is no message if its reader has only left."""
 
 
 def table(rows: list[list[str]], alignments: str) -> str:
@@ -59,9 +58,9 @@ class Console:
         try:
             _write(STDOUT, text)
         except BrokenPipeError:
-            raise OutputClosed from None
+            raise OutputFailed from None
         except OSError as problem:
-            raise NoriaError(f"cannot write the output: {problem.strerror}") from None
+            raise OutputFailed(f"cannot write the output: {problem.strerror}") from None
 
     def print(self, text: str) -> None:
         self.write(text + "\n")

@@ -5,18 +5,24 @@ Its C-level handler does write to a wake-up descriptor at once, and a thread rea
 """
 
 import os
+import select
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from noria.engine.runtime import Control
+from noria.errors import INTERRUPTED
+
+GRACE_SECONDS = 0.3
 
 
-def _watch(reader: int, control: Control) -> None:
+def _watch(reader: int, control: Control, patient: bool) -> None:
     while signals := os.read(reader, 64):
         if signal.SIGINT in signals:
             control.cancel()
+            if not patient and not select.select([reader], [], [], GRACE_SECONDS)[0]:
+                os._exit(INTERRUPTED)  # the call is stuck in the system, as on a disk that does not answer
 
 
 @contextmanager
@@ -39,7 +45,7 @@ def cancel_on_interrupt(control: Control, *, patient: bool = False) -> Iterator[
 
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    watcher = threading.Thread(target=_watch, args=(reader, control), daemon=True)
+    watcher = threading.Thread(target=_watch, args=(reader, control, patient), daemon=True)
     watcher.start()
     previous_descriptor = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     previous_handler = signal.signal(signal.SIGINT, handle)

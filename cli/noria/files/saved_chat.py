@@ -35,7 +35,18 @@ def _document(path: Path) -> Any:
         raise NoriaError(f"{path} is not a saved chat: {problem}") from None
 
 
+def _joined(content: Any) -> Any:
+    """Content that is a list of text parts, as the OpenAI format allows, as one text."""
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "".join(part["text"] for part in content)
+    return content
+
+
 def _message(item: Any, where: str) -> dict[str, str]:
+    if isinstance(item, dict):
+        item = item | {"content": _joined(item.get("content"))}
     if not isinstance(item, dict) or item.get("role") not in ROLES or not isinstance(item.get("content"), str):
         raise NoriaError(f"{where} needs a role ({', '.join(ROLES)}) and text as its content")
     if item.get("tool_calls"):
