@@ -60,6 +60,8 @@ uint64_t noria_gguf_join_strings(const noria_gguf_entry *entry, char separator, 
 /* NULL for a type id that GGUF does not define. */
 const char *noria_type_name(uint32_t type);
 bool noria_type_supported(uint32_t type);
+/* Rounds `count` values, which make whole blocks and are within the type's range, to BF16, Q8_0, Q4_0 or NVFP4. */
+noria_status noria_encode(uint32_t type, const float *values, uint64_t count, uint8_t *out, noria_error *error);
 
 /* ---- The program: one forward step, as coarse operations over buffers, weights and state ---- */
 

@@ -14,12 +14,14 @@ import safetensors.numpy
 import tokenizers
 
 import tiny_vocabulary
+from conformance.harness import Backend, chunked
 from family_references import CASES, PATH, POSITIONS, TOKENS
+from noria.engine.binding import lib
 from noria.errors import NoriaError
 from noria.files.convert import encode
 from noria.files.convert.conversion import Conversion
 from noria.files.gguf_reader import ModelFile, type_name
-from noria.files.quants import QUANTS
+from noria.models import build_program
 from noria.text.tokenizer import Tokenizer
 from tiny_models import FAMILIES, MOE_FAMILIES, ROPE_SCALINGS, Tensor, TinyModel
 
@@ -27,6 +29,9 @@ from tiny_models import FAMILIES, MOE_FAMILIES, ROPE_SCALINGS, Tensor, TinyModel
 class Notices(list):
     shows_bars = False
     notice = list.append
+
+    def status(self, _):
+        pass
 
     def bar(self, *_):
         return nullcontext()
@@ -74,16 +79,57 @@ def test_every_family(folder, monkeypatch, family, tied):
     assert_is_model(convert(model.write_folder(folder)), model)
 
 
-@pytest.mark.parametrize("quant", QUANTS)
-def test_every_quant_equals_the_reference_quantiser(folder, quant):
+needs_fp4 = pytest.mark.skipif(
+    not lib.noria_type_supported(gguf.GGMLQuantizationType.NVFP4), reason="no kernels for NVFP4"
+)
+
+
+@pytest.mark.parametrize(
+    ("quant", "experts", "others", "head"),
+    [
+        *((type, type, type, type) for type in ("F32", "F16", "BF16", "Q8_0")),
+        ("Q4_0", "Q4_0", "Q4_0", "Q8_0"),
+        ("HYBRID-INT4", "Q4_0", "Q8_0", "Q8_0"),
+    ],
+)
+def test_every_quant_equals_the_reference_quantiser(folder, quant, experts, others, head):
     model = TinyModel("granitemoe")
     file = convert(model.write_folder(folder), quant)
-    assert gguf.LlamaFileType(file.metadata["general.file_type"]).name.endswith("_" + quant)
+    assert gguf.LlamaFileType(file.metadata["general.file_type"]).name.endswith("_" + experts)
     for name, tensor in model.tensors().items():
         exact = "norm" in name or "gate_inp" in name
-        type = "F32" if exact else "Q8_0" if (name, quant) == ("output.weight", "Q4_0") else quant
+        type = "F32" if exact else head if name == "output.weight" else experts if "exps" in name else others
         found = tensor_of(file, name)
         assert (found.type, found.data.tobytes()) == (type, Tensor.encode(tensor.values(), type).data.tobytes()), name
+
+
+@needs_fp4
+@pytest.mark.parametrize("size", [1e-3, 1, 1e3])
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_hybrid_fp4_is_as_exact_at_any_size_of_weights(folder, family, size):
+    model = TinyModel(family, feed_forward=192)
+    save_weights(model.write_folder(folder), {name: values * size for name, values in model.checkpoint().items()})
+    file = convert(folder, "HYBRID-FP4")
+    for name, tensor in model.tensors().items():
+        found = tensor_of(file, name)
+        if name.split(".")[-2].removesuffix("_exps") not in ("ffn_gate", "ffn_up", "ffn_down"):
+            assert found.type == ("F32" if "norm" in name or "gate_inp" in name else "Q8_0")
+            continue
+        scales = tensor_of(file, name.replace("weight", "scale")).values()
+        values = found.values() * (scales[:, None, None] if model.is_moe else scales) / size
+        assert found.type == "NVFP4"
+        assert np.linalg.norm(values - tensor.values()) < 0.09 * np.linalg.norm(tensor.values())
+
+
+@needs_fp4
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_llama_cpp_reads_hybrid_fp4_as_noria_does(folder, family):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    file = convert(TinyModel(family, feed_forward=192).write_folder(folder), "HYBRID-FP4")
+    peer = llama_cpp.Llama(str(file.paths[0]), n_ctx=256, n_threads=1, logits_all=True, verbose=False)
+    peer.eval(TOKENS[:20])
+    logits = Backend().run(build_program(file), chunked(TOKENS, [20]))
+    assert np.median(np.abs(peer.scores[:20] - logits)) < 0.03 * logits.std()
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -394,7 +440,7 @@ def test_the_command_writes_what_the_reference_reader_reads(noria, folder, tmp_p
 
 def test_the_command_refuses_wrong_usage(noria, folder, tmp_path):
     weights = TinyModel().write_folder(folder) / "model.safetensors"
-    assert "hybrid-int4" in noria.error("convert", folder, tmp_path / "out.gguf", "--quant", "hybrid-int4", code=2)
+    assert "hybrid-int4" in noria.error("convert", folder, tmp_path / "out.gguf", "--quant", "q3_k", code=2)
     assert "not replaced" in noria.error("convert", folder, weights, code=2)
 
 

@@ -8,7 +8,7 @@ import typer
 from noria.commands.console import Console
 from noria.commands.options import ReportOptions
 from noria.errors import NoriaError, UsageError
-from noria.files.quants import DEFAULT_QUANT, QUANTS, parse_quant
+from noria.files.quants import DEFAULT_QUANT, QUANT_CHOICES, parse_quant
 
 
 def convert(
@@ -16,7 +16,7 @@ def convert(
     output: Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to write.")],
     report: ReportOptions,
     quant: Annotated[
-        str, typer.Option("--quant", "--outtype", metavar="TYPE", help=f"One of {', '.join(QUANTS).lower()}.")
+        str, typer.Option("--quant", "--outtype", metavar="TYPE", help=f"One of {QUANT_CHOICES}.")
     ] = DEFAULT_QUANT.lower(),
 ) -> None:
     """Turn a safetensors folder into a GGUF."""

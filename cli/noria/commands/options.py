@@ -8,6 +8,7 @@ from noria.commands.declare import option, switch
 from noria.commands.inputs import STDIN
 from noria.commands.values import INT32_MAX, choice, file_name, size, unicode_text, whole
 from noria.errors import UsageError
+from noria.files.quants import QUANT_CHOICES
 
 MAX_THREADS = 1024
 MAX_BATCH = 1 << 20
@@ -40,7 +41,7 @@ class ModelOptions:
     repo: str | None = option(
         "-hf", "--hf-repo", metavar="REPO[:QUANT]", help="A Hugging Face repository of either kind."
     )
-    quant: str | None = option("--quant", metavar="TYPE", help="For safetensors: f32, f16, bf16, q8_0 (default), q4_0.")
+    quant: str | None = option("--quant", metavar="TYPE", help=f"For safetensors: {QUANT_CHOICES}. Default: q8_0.")
     offline: bool = switch("--offline", help="Use only what is downloaded already.")
 
 

@@ -5,22 +5,24 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
+from numpy.typing import NDArray
 
 from noria.engine.program import RopeStyle
 from noria.errors import NoriaError
 from noria.files.cache import atomic_write
 from noria.files.convert.checkpoint import read_checkpoint
 from noria.files.convert.config import Config, sampling_metadata
-from noria.files.convert.encode import Piece, encode_in_order, split
+from noria.files.convert.encode import Piece, block_layout, encode_in_order, fp4_scale, split
 from noria.files.convert.layout import EMBEDDING, OUTPUT, Tensor, arrange
 from noria.files.convert.settings import Settings
 from noria.files.convert.vocabulary import vocabulary_metadata
 from noria.files.gguf_reader import ModelFile
+from noria.files.quants import QUANTS, Mix
 from noria.files.reporter import Reporter
 from noria.models import build_program
 from noria.models.rope import FACTORS
@@ -29,38 +31,52 @@ from noria.models.rope import FACTORS
 _SIGNED_KEYS = ("general.sampling.top_k",)
 
 
-def _block(type: str) -> tuple[int, int]:
-    """The values and the bytes in a block."""
-    values, size = gguf.GGML_QUANT_SIZES[GGMLQuantizationType[type]]
-    return values, size
-
-
-def _choose_types(tensors: dict[str, Tensor], quant: str, reporter: Reporter) -> dict[str, str]:
+def _choose_types(tensors: dict[str, Tensor], mix: Mix, reporter: Reporter) -> dict[str, str]:
     head = OUTPUT if OUTPUT in tensors else EMBEDDING
-    types = {}
+    types, ragged = {}, []
     for name, tensor in tensors.items():
         if len(tensor.shape) == 1 or name.endswith("ffn_gate_inp.weight"):
-            types[name] = "F32"  # small, and a rounded router picks other experts
+            wanted = "F32"  # small, and a rounded router picks other experts
         else:
-            types[name] = "Q8_0" if quant == "Q4_0" and name == head else quant
-    if ragged := [name for name, type in types.items() if tensors[name].shape[-1] % _block(type)[0]]:
-        reporter.notice(
-            f"{len(ragged)} tensors, such as {ragged[0]}, stay F16: their rows are not whole {quant} blocks"
-        )
-    return types | dict.fromkeys(ragged, "F16")
+            wanted = mix.head if name == head else mix.feed_forward if ".ffn_" in name else mix.others
+        types[name] = next(type for type in (wanted, "Q8_0", "F16") if tensor.shape[-1] % block_layout(type)[0] == 0)
+        if types[name] != wanted:
+            ragged.append(f"{name}, which is {types[name]} and not {wanted}")
+    if ragged:
+        reporter.notice(f"{len(ragged)} tensors have rows that are not whole blocks, such as {ragged[0]}")
+    return types
+
+
+class _Entry(NamedTuple):
+    """A tensor as it will be written."""
+
+    tensor: Tensor
+    type: str
+    scale: float
+
+    @classmethod
+    def plan(cls, tensor: Tensor, type: str) -> "_Entry":
+        return cls(tensor, type, fp4_scale(tensor.parts) if type == "NVFP4" else 1.0)
+
+    @property
+    def size(self) -> int:
+        block_values, block_bytes = block_layout(self.type)
+        return math.prod(self.tensor.shape) // block_values * block_bytes
 
 
 class Conversion:
     """Making one reads and checks everything but the weights, which need not be in the folder yet."""
 
     def __init__(self, folder: Path, name: str, quant: str) -> None:
-        self._folder, self._quant = folder, quant
+        self._folder, self._mix = folder, QUANTS[quant]
         self._config = config = Config(folder)
         generation = Settings.read(folder / "generation_config.json", missing_ok=True)
         self._metadata: dict[str, Any] = {
             "general.type": "model",
             "general.name": os.fsencode(name).decode(errors="replace"),
-            "general.file_type": int(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"]),
+            "general.file_type": int(
+                gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{self._mix.feed_forward}"]
+            ),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
             **sampling_metadata(generation),
             **config.metadata,
@@ -75,31 +91,37 @@ class Conversion:
             )
         for notice in self._config.notices:
             reporter.notice(notice)
-        types = _choose_types(tensors, self._quant, reporter)
-        sizes = {
-            name: math.prod(tensors[name].shape) // _block(type)[0] * _block(type)[1] for name, type in types.items()
-        }
+        types = _choose_types(tensors, self._mix, reporter)
+        entries = {name: _Entry.plan(tensors[name], type) for name, type in types.items()}
+        sizes = [entry.size for entry in entries.values()]
         with atomic_write(path) as partial:
-            self._write_header(partial, tensors, types, sizes)
-            total = partial.stat().st_size + sum(size + _padding(size) for size in sizes.values())
+            self._write_header(partial, entries)
+            total = partial.stat().st_size + sum(size + _padding(size) for size in sizes)
             if total > (free := shutil.disk_usage(partial).free):
                 raise NoriaError(f"cannot write {path}: it needs {total >> 20} MiB, and the disk has {free >> 20} left")
             self._check_header(partial, total)
-            self._write_weights(partial, self._pieces(tensors, types), list(sizes.values()), reporter)
+            self._write_weights(partial, self._pieces(entries), sizes, reporter)
 
-    def _write_header(
-        self, path: Path, tensors: dict[str, Tensor], types: dict[str, str], sizes: dict[str, int]
-    ) -> None:
-        """Write all that comes before the weights, the rope factors included."""
+    def _constants(self, entries: dict[str, _Entry]) -> dict[str, NDArray[np.float32]]:
+        """The small tensors that are not in the checkpoint."""
+        constants = {FACTORS: self._config.rope_factors} if self._config.rope_factors else {}
+        for name, entry in entries.items():
+            if entry.type == "NVFP4":
+                constants[name.removesuffix("weight") + "scale"] = [entry.scale] * math.prod(entry.tensor.shape[:-2])
+        return {name: np.array(values, np.float32) for name, values in constants.items()}
+
+    def _write_header(self, path: Path, entries: dict[str, _Entry]) -> None:
+        """Write all that comes before the checkpoint's weights."""
         writer = gguf.GGUFWriter(path, self._config.architecture)
         for key, value in self._metadata.items():
             unsigned = type(value) is int and key not in _SIGNED_KEYS
             writer.add_key_value(key, value, GGUFValueType.UINT32 if unsigned else GGUFValueType.get_type(value))
-        factors = np.array(self._config.rope_factors, np.float32)
-        if factors.size:
-            writer.add_tensor_info(FACTORS, factors.shape, factors.dtype, factors.nbytes)
-        for name, tensor in tensors.items():
-            writer.add_tensor_info(name, tensor.shape, factors.dtype, sizes[name], GGMLQuantizationType[types[name]])
+        constants = self._constants(entries)
+        for name, values in constants.items():
+            writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
+        for name, entry in entries.items():
+            kind = GGMLQuantizationType[entry.type]
+            writer.add_tensor_info(name, entry.tensor.shape, np.dtype(np.float32), entry.size, kind)
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -109,7 +131,8 @@ class Conversion:
         finally:
             writer.close()
         with path.open("ab") as file:
-            file.write(bytes(_padding(file.tell())) + factors.tobytes() + bytes(_padding(factors.nbytes)))
+            for data in (b"", *(values.tobytes() for values in constants.values())):
+                file.write(data + bytes(_padding(file.tell() + len(data))))
 
     def _check_header(self, path: Path, total_size: int) -> None:
         """Let the family check every name and shape before the long part, on a file that is a hole for a moment."""
@@ -122,12 +145,12 @@ class Conversion:
             raise NoriaError(f"{self._folder}: the weights do not fit config.json: {problem}") from None
         os.truncate(path, header_size)
 
-    def _pieces(self, tensors: dict[str, Tensor], types: dict[str, str]) -> Iterator[Piece]:
+    def _pieces(self, entries: dict[str, _Entry]) -> Iterator[Piece]:
         rotates_pairs = self._config.family.rope_style is RopeStyle.PAIRS
-        for name, tensor in tensors.items():
+        for name, (tensor, type, scale) in entries.items():
             interleaved = rotates_pairs and name.split(".")[-2] in ("attn_q", "attn_k")
             for part in tensor.parts:
-                yield from split(part, types[name], self._config.head_size if interleaved else None)
+                yield from split(part, type, scale, self._config.head_size if interleaved else None)
 
     def _write_weights(self, path: Path, pieces: Iterator[Piece], sizes: list[int], reporter: Reporter) -> None:
         done, total = 0, sum(sizes)
