@@ -22,6 +22,7 @@ from noria.engine.program import (
 )
 from noria.errors import UsageError
 from noria.models.rope import read_rope
+from noria.models.scales import fold_scales
 from noria.models.source import Source
 
 TOKEN_TABLE = "token_embd.weight"
@@ -138,8 +139,9 @@ class Decoder:
         )
 
     def finish(self) -> Program:
+        ops = fold_scales(self.source, self._ops)
         self.source.refuse_unused(dropped_layers=range(self._n_layers, self._file_layers))
-        return Program(self.source.file.paths, self._ops, self.context_length)
+        return Program(self.source.file.paths, ops, self.context_length)
 
     @property
     def _hidden(self) -> Buffer:

@@ -76,9 +76,12 @@ class Source:
             self.fail(f"the tensor {name} has the type {type_name(weight.type)}, but a vector must be F32")
         return weight
 
-    def positive_values(self, name: str, size: int) -> list[float]:
+    def values(self, name: str, size: int) -> list[float]:
         self.vector(name, size)
-        values = array("f", self.file.read(self.file.tensors[name])).tolist()
+        return array("f", self.file.read(self.file.tensors[name])).tolist()
+
+    def positive_values(self, name: str, size: int) -> list[float]:
+        values = self.values(name, size)
         if not all(0 < value < math.inf for value in values):
             self.fail(f"the tensor {name} must hold positive numbers")
         return values
