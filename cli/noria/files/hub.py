@@ -1,5 +1,6 @@
 """Models from the Hugging Face hub, through its client and into its usual cache."""
 
+import errno
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from noria.files.quants import DEFAULT_QUANT, QUANTS, parse_quant
 from noria.files.reporter import Reporter
 
 LISTING_TIMEOUT_SECONDS = 20
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
 
 class Unreachable(NoriaError):
@@ -32,6 +34,8 @@ def _hub_errors(repo: str, action: str) -> Iterator[None]:
     except errors.RepositoryNotFoundError:
         raise NoriaError(f"the hub has no model {repo}; for a private one, set HF_TOKEN") from None
     except Exception as error:  # the client passes on those of its HTTP library, which differs between versions
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            raise NoriaError(f"cannot {action} into {constants.HF_HUB_CACHE}: {error.strerror}") from None
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise Unreachable(f"cannot {action} from {constants.ENDPOINT}: {reason}") from None
 
