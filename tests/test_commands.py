@@ -53,6 +53,14 @@ def test_every_way_to_give_a_prompt_gives_one_reply(reply, tmp_path):
     assert all(result == results[0] for result in results)
 
 
+def test_old_line_ends_are_newlines_and_an_empty_file_is_no_prompt(noria, model, reply):
+    assert (
+        reply("--raw", "--logprobs", 0, input="a\rb\r")["logprobs"]
+        == reply("--raw", "--logprobs", 0, "-p", "a\nb")["logprobs"]
+    )
+    assert "empty" in noria.error(*model, "-f", "/dev/null")
+
+
 def test_a_template_file_gets_the_system_message_and_the_variables(reply, tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text("{% for m in messages %}{{ m.content }}{{ mark }}{% endfor %}\n")

@@ -35,8 +35,8 @@ def read_exact(path: str) -> str:
 
 
 def as_typed(text: str) -> str:
-    """Without what editors add: a byte-order mark, CRLF line ends and one final newline."""
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+    """Without what editors add: a byte-order mark, CRLF or CR line ends and one final newline."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
 
 
 def read_text(path: str) -> str:
@@ -47,4 +47,4 @@ def read_lines() -> Iterator[str]:
     """The lines of stdin, each as soon as it is there."""
     with open_bytes(STDIN) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_BYTES + 1), b""), 1):
-            yield as_typed(decode(line, f"line {number} of the standard input"))
+            yield from as_typed(decode(line, f"line {number} of the standard input")).split("\n")

@@ -25,7 +25,7 @@ from noria.commands.run_options import (
     SamplerOptions,
     StateOptions,
 )
-from noria.errors import Cancelled, UsageError
+from noria.errors import Cancelled, NoriaError, UsageError
 
 
 def run(
@@ -66,6 +66,8 @@ def run(
     message = text.read(read_text) if has_text or not chats else None
     if message == "" and not has_text:
         raise UsageError("the standard input is empty; give a prompt with -p or -f, or chat with -i")
+    if message == "" and text.file is not None:
+        raise NoriaError(f"the prompt from -f {text.file} is empty")
     system = prompting.system if prompting.system_file is None else read_text(prompting.system_file)
     lookup = lookup_options(drafts)
     file = opening.open_file(model, console)

@@ -23,7 +23,7 @@ class Chat:
             (self._from_terminal if os.isatty(0) else self._from_pipe)(first_message)
         self._session.update_prompt_cache()
         if self._failures and not os.isatty(0):
-            raise NoriaError(f"{self._failures} of the input's lines failed")
+            raise NoriaError(f"{self._failures} of the input's lines failed, as told above")
 
     def _take(self, text: str, is_message: bool = False) -> None:
         """Act on one entry. Raises Cancelled if Ctrl-C stopped its reply."""
