@@ -3,10 +3,12 @@
 
 F32, F16, BF16 and Q8_0 files are held to transformers in float32 on the original checkpoint. Any other file is held to
 llama.cpp on that same file. Needs torch, transformers and llama-cpp-python. Exits with 1 if a limit is passed.
+The references' figures are kept in Noria's cache, so a second run measures only Noria.
 """
 
 import argparse
 import functools
+import importlib.metadata
 import json
 import math
 import os
@@ -21,8 +23,11 @@ from typing import Any
 import numpy as np
 from gguf import LlamaFileType
 from numpy.typing import NDArray
+from xxhash import xxh3_128_hexdigest
 
 from noria.engine import scoring
+from noria.files.cache import atomic_write, cache_folder
+from noria.files.fingerprint import fingerprint
 from noria.files.gguf_reader import ModelFile
 
 Model = Callable[[list[int]], NDArray[np.float32]]  # a window's tokens to each one's logits
@@ -70,6 +75,24 @@ def perplexity(model: Model, windows: list[list[int]]) -> float:
     return math.exp(np.mean(losses))
 
 
+def remembered_perplexity(package: str, weights: str, load: Callable[[], Model], windows: list[list[int]]) -> float:
+    """A reference takes far longer than Noria does, and changes only with its package, weights and text."""
+    key = json.dumps([package, importlib.metadata.version(package), weights, windows])
+    record = cache_folder("accuracy", xxh3_128_hexdigest(key.encode()))
+    if not record.exists():
+        value = perplexity(load(), windows)
+        with atomic_write(record) as partial:
+            partial.write_text(repr(value))
+    return float(record.read_text())
+
+
+def checkpoint_fingerprint(checkpoint: str) -> str:
+    from transformers.utils.hub import cached_file
+
+    folder = Path(str(cached_file(checkpoint, "config.json"))).parent
+    return " ".join(fingerprint(path) for path in [folder / "config.json", *sorted(folder.glob("*.safetensors"))])
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", help="the Hugging Face repository or folder that the files were made from")
@@ -93,7 +116,6 @@ def main() -> None:
     bos = tokenizer.bos_token_id if tokenizer("").input_ids else None
     windows = list(scoring.windows(ids, options.context, bos))
     n_scored = sum(len(window) - 1 for window in windows)
-    exact = functools.cache(lambda: perplexity(transformers_model(options.checkpoint, options.threads), windows))
 
     print(f"{len(encoding.input_ids)} token ids compared, {n_scored} tokens scored\n")
     print("| File | Token ids | Noria | Reference | Difference | Within limit |\n|---|---|---|---|---|---|")
@@ -105,10 +127,13 @@ def main() -> None:
             sys.exit(f"{path}: Noria scored {ours['tokens']} tokens, and the reference {n_scored}")
         file_type = LlamaFileType(ModelFile.open(path).metadata.require("general.file_type", int))
         if limit := TRANSFORMERS_LIMITS.get(file_type.name.partition("_")[2]):
-            name, theirs = "transformers", exact()
+            name, weights = "transformers", checkpoint_fingerprint(options.checkpoint)
+            load = functools.partial(transformers_model, options.checkpoint, options.threads)
+            theirs = remembered_perplexity("transformers", weights, load, windows)
             within = abs(ours["perplexity"] / theirs - 1) <= limit
         else:
-            name, theirs = "llama.cpp", perplexity(llama_cpp_model(path, options.context, options.threads), windows)
+            name, load = "llama.cpp", functools.partial(llama_cpp_model, path, options.context, options.threads)
+            theirs = remembered_perplexity("llama-cpp-python", fingerprint(path), load, windows)
             within = ours["perplexity"] / theirs - 1 <= LLAMA_CPP_LIMIT
         passed &= same_ids and within
         print(
