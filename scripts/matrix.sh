@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# The checks that are too slow for CI. Usage: matrix.sh [CHECK ...], with the checks named below; all by default.
+# They run in the active environment, which needs the `dev` extra; scripts/test.sh makes one in .venv.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[ -d .venv ] && PATH=$PWD/.venv/bin:$PATH
+export PYTHONPATH=$PWD/cli
+
+# Every GPU target compiles without a warning. Needs nvcc and hipcc, but no card.
+check_gpu_targets() { python build.py --folder .build/targets --strict --cuda all --rocm all; }
+
+check_clang() {
+    CC=clang python build.py --folder .build/clang --strict
+    NORIA_LIB_DIR=.build/clang/lib NORIA_TEST_GPUS='' python -m pytest -q -n auto tests/conformance tests/test_encode.py
+}
+
+# AddressSanitizer and UndefinedBehaviorSanitizer, over the tests that call the library in their own process.
+check_memory() {
+    CFLAGS="-O1 -fno-sanitize-recover=all" python build.py --folder .build/memory --sanitize address,undefined
+    NORIA_LIB_DIR=.build/memory/lib NORIA_TEST_GPUS='' ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+        LD_PRELOAD=$("${CC:-cc}" -print-file-name=libasan.so) setarch --addr-no-randomize \
+        python -m pytest -q -n auto --capture=sys tests/conformance \
+        tests/test_{encode,families,generation,gguf_reader,runtime,sampling,streaming}.py
+}
+
+check_threads() { scripts/thread_check.sh; }
+
+# Processors that this machine is not, under qemu-user.
+check_tiers() {
+    qemu-x86_64 --version >/dev/null
+    python build.py --strict
+    python -m pytest -q -n auto tests/test_cpu_tiers.py
+}
+
+check_install() { scripts/check_install.sh; }
+
+all=(gpu_targets clang memory threads tiers install)
+[ $# -gt 0 ] || set -- "${all[@]}"
+for name in "$@"; do
+    [[ " ${all[*]} " = *" $name "* ]] || { echo "$name is not one of ${all[*]}" >&2 && exit 2; }
+done
+for name in "$@"; do
+    echo "== $name"
+    "check_$name"
+done
