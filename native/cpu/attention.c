@@ -55,7 +55,8 @@ static noria_status update_turns(attention_job *job, tile rows, noria_error *err
                      turns->style == op->rope_style && turns->magnitude == op->rope_magnitude))
         return NORIA_OK;
     for_each_row(job->b, compute_turns, job, rows.n_rows, 16 * rotated);
-    *turns = (__typeof__(*turns)){turns->table, op->rope_frequencies, rows.first_row, op->rope_style, op->rope_magnitude};
+    *turns =
+        (__typeof__(*turns)){turns->table, op->rope_frequencies, rows.first_row, op->rope_style, op->rope_magnitude};
     return NORIA_OK;
 }
 
@@ -75,16 +76,18 @@ static void store_task(void *context, int task, int member) {
     (void)member;
     const attention_job *job = context;
     const cpu_kernels *k = job->b->kernels;
-    int32_t kv_head = task / job->store_chunks, first = task % job->store_chunks * STORE_TASK_ROWS, size = job->head_size;
+    int32_t kv_head = task / job->store_chunks, first = task % job->store_chunks * STORE_TASK_ROWS,
+            size = job->head_size;
     size_t offset = head_offset(job, kv_head);
     for (int32_t row = first; row < MIN(first + STORE_TASK_ROWS, job->input.count); row++) {
         int32_t position = job->rows[row].position;
         float *key = head_in(job->input, row, job->op->heads + kv_head, size);
         k->transform_head(&job->key_transform, turns_of(job, row), key);
-        k->store_head(pages_of(job, row)[position / NORIA_PAGE_POSITIONS] + offset, position % NORIA_PAGE_POSITIONS, key,
-                      key + job->kv_heads * size, size);
+        k->store_head(pages_of(job, row)[position / NORIA_PAGE_POSITIONS] + offset, position % NORIA_PAGE_POSITIONS,
+                      key, key + job->kv_heads * size, size);
         for (int32_t i = 0; i < job->group_heads; i++)
-            k->transform_head(&job->query_transform, turns_of(job, row), head_in(job->input, row, kv_head * job->group_heads + i, size));
+            k->transform_head(&job->query_transform, turns_of(job, row),
+                              head_in(job->input, row, kv_head * job->group_heads + i, size));
     }
 }
 
@@ -115,7 +118,8 @@ static void attend_task(void *context, int task, int member) {
 }
 
 static float *partials_of(const attention_job *job, int32_t head_cut, const row_block *block) {
-    return (float *)job->b->partials.data + (size_t)(head_cut * job->total_spans + block->first_span) * job->span_floats;
+    return (float *)job->b->partials.data +
+           (size_t)(head_cut * job->total_spans + block->first_span) * job->span_floats;
 }
 
 static void span_task(void *context, int task, int member) {
@@ -144,7 +148,9 @@ static noria_status cut_into_blocks(attention_job *job, noria_error *error) {
     row_block *blocks = job->b->blocks.data;
     int32_t most_rows = GROUP_QUERIES / job->cut_heads, widest = 0;
     for (int32_t first = 0, end = 0; first < job->input.count; first = end) {
-        while (end < job->input.count && end - first < most_rows && job->rows[end].sequence == job->rows[first].sequence) end++;
+        while (end < job->input.count && end - first < most_rows &&
+               job->rows[end].sequence == job->rows[first].sequence)
+            end++;
         int32_t spans = job->rows[end - 1].position / SPAN_POSITIONS + 1;
         blocks[job->n_blocks++] = (row_block){first, end - first, spans, job->total_spans};
         job->total_spans += spans;
@@ -159,12 +165,18 @@ noria_status run_attention(backend *b, const noria_op *op, tile rows, noria_erro
     const noria_attention *a = &op->attention;
     const noria_state *state = &b->program->states[a->state];
     int32_t rotated = a->rope_frequencies == NORIA_NONE ? 0 : 2 * b->program->weights[a->rope_frequencies].columns;
-    attention_job job = {.b = b, .op = a, .rows = b->batch->rows + rows.first_row,
-                         .input = rows_of(b, op->input, rows), .output = rows_of(b, op->output, rows),
-                         .kv_heads = state->heads, .head_size = state->head_size, .group_heads = a->heads / state->heads,
-                         .query_transform = {state->head_size, rotated, a->rope_style, norm_of(b, a->query_norm), a->scale},
-                         .key_transform = {state->head_size, rotated, a->rope_style, norm_of(b, a->key_norm), 1},
-                         .store_chunks = CEIL_DIV(rows.n_rows, STORE_TASK_ROWS)};
+    attention_job job = {
+        .b = b,
+        .op = a,
+        .rows = b->batch->rows + rows.first_row,
+        .input = rows_of(b, op->input, rows),
+        .output = rows_of(b, op->output, rows),
+        .kv_heads = state->heads,
+        .head_size = state->head_size,
+        .group_heads = a->heads / state->heads,
+        .query_transform = {state->head_size, rotated, a->rope_style, norm_of(b, a->query_norm), a->scale},
+        .key_transform = {state->head_size, rotated, a->rope_style, norm_of(b, a->key_norm), 1},
+        .store_chunks = CEIL_DIV(rows.n_rows, STORE_TASK_ROWS)};
     job.cut_heads = MIN(job.group_heads, GROUP_QUERIES);
     job.cuts_per_kv_head = CEIL_DIV(job.group_heads, job.cut_heads);
     TRY(update_turns(&job, rows, error));

@@ -30,7 +30,8 @@ static size_t buffer_bytes(const backend *b, int32_t index) {
 row_range rows_of(const backend *b, int32_t index, tile rows) {
     const noria_buffer *buffer = &b->program->buffers[index];
     size_t first = !b->setup->carried[index] ? 0 : buffer->outputs_only ? rows.first_output : rows.first_row;
-    return (row_range){b->buffers[index] + first * buffer->width, buffer->outputs_only ? rows.n_outputs : rows.n_rows, buffer->width};
+    return (row_range){b->buffers[index] + first * buffer->width, buffer->outputs_only ? rows.n_outputs : rows.n_rows,
+                       buffer->width};
 }
 
 static void cpu_close(backend *b) {
@@ -41,8 +42,8 @@ static void cpu_close(backend *b) {
     free(b->buffers);
     for (int i = 0; i < NORIA_MAX_PARTS; i++) region_free(&b->inputs[i].memory);
     expert_work *e = &b->experts;
-    region *regions[] = {&b->unpacked, &b->hidden.memory, &b->scores, &b->partials, &b->blocks, &b->cuts, &b->turns.table,
-                         &e->lists, &e->refs, &e->products, &e->hidden, &e->results};
+    region *regions[] = {&b->scratch,     &b->hidden.memory, &b->scores, &b->partials, &b->blocks, &b->cuts,
+                         &b->turns.table, &e->lists,         &e->refs,   &e->products, &e->hidden, &e->results};
     for (size_t i = 0; i < sizeof regions / sizeof *regions; i++) region_free(regions[i]);
     free(b);
 }
@@ -53,6 +54,7 @@ static noria_status set_up(backend *b, noria_error *error) {
     if (!(b->buffers = calloc((size_t)b->program->n_buffers, sizeof *b->buffers))) return out_of_memory(error);
     for (int32_t i = 0; i < b->program->n_buffers; i++)
         if (!(b->buffers[i] = os_reserve(buffer_bytes(b, i)))) return out_of_memory(error);
+    TRY(region_grow(&b->scratch, b->kernels->scratch_bytes * (size_t)b->threads, error));
     TRY(pages_open(b, error));
     TRY(load_weights(b, error));
     if (b->setup->settings->repack == NORIA_REPACK_ON) pack_weights(b, INFINITY);
@@ -91,14 +93,18 @@ static noria_status cpu_begin(backend *b, const noria_batch *batch, noria_error 
     b->batch = batch;
     b->abandoned = false;
     b->turns.frequencies = NORIA_NONE;
+    if (batch->n_rows <= NORIA_NARROW_ROWS) {
+        if (b->setup->settings->repack == NORIA_REPACK_AUTO) pack_if_it_pays(b);
+        b->packing.narrow_steps++;
+    }
     return pages_begin(&b->pages, batch, error);
 }
 
 static noria_status cpu_run(backend *b, int32_t first_op, int32_t end_op, tile rows, noria_error *error) {
-    static operation *const OPERATIONS[] = {
-        [NORIA_OP_EMBED] = run_embed, [NORIA_OP_MATMUL] = run_matmul, [NORIA_OP_ATTENTION] = run_attention,
-        [NORIA_OP_ROUTE] = run_route, [NORIA_OP_EXPERTS] = run_experts, [NORIA_OP_SELECT] = run_select};
-    double *profile = b->setup->profile;
+    static operation *const OPERATIONS[] = {[NORIA_OP_EMBED] = run_embed,         [NORIA_OP_MATMUL] = run_matmul,
+                                            [NORIA_OP_ATTENTION] = run_attention, [NORIA_OP_ROUTE] = run_route,
+                                            [NORIA_OP_EXPERTS] = run_experts,     [NORIA_OP_SELECT] = run_select};
+    double *profile = b->setup->profile, began = os_seconds();
     for (int32_t i = first_op; i < end_op; i++) {
         const noria_op *op = &b->program->ops[i];
         double start = profile ? os_seconds() : 0;
@@ -108,6 +114,7 @@ static noria_status cpu_run(backend *b, int32_t first_op, int32_t end_op, tile r
         /* Every task reads the cancel flag, which shares a cache line with the progress. */
         if (rows.n_rows > NORIA_NARROW_ROWS) add_progress(b->setup->settings->control, (uint64_t)rows.n_rows);
     }
+    if (b->batch->n_rows <= NORIA_NARROW_ROWS) b->packing.narrow_seconds += os_seconds() - began;
     return NORIA_OK;
 }
 

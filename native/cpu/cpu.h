@@ -26,7 +26,15 @@ typedef struct {
 typedef struct {
     size_t packed_size; /* of the packed copy, which the matrix then points to; 0 if there is none */
     matrix first;       /* a stack's other matrices follow it */
+    bool multiplied;    /* a resident matrix of products, rather than a vector or only a table */
 } cpu_weight;
+
+/* The move to the packed layout, and the steps that it would have made faster. */
+typedef struct {
+    int32_t next; /* weight */
+    size_t bytes, bytes_done;
+    double seconds_spent, narrow_seconds, narrow_steps;
+} packing;
 
 /* Rows made ready for weights of one type. */
 typedef struct {
@@ -57,15 +65,14 @@ struct backend {
     int32_t threads;
 
     cpu_weight *weights;
-    int32_t next_to_pack;
+    packing packing;
     float **buffers;
     page_pool pages;
 
     const noria_batch *batch;
     bool abandoned; /* a task saw the cancel flag and left its work undone */
 
-    region unpacked; /* a share for each thread */
-    size_t unpacked_stride;
+    region scratch; /* a share for each thread */
     prepared_rows inputs[NORIA_MAX_PARTS], hidden;
     region scores, partials, blocks, cuts;
     struct {
@@ -90,7 +97,9 @@ row_range rows_of(const backend *b, int32_t buffer, tile rows);
 static inline const float *vector_of(const backend *b, int32_t weight) {
     return weight == NORIA_NONE ? NULL : (const float *)b->weights[weight].first.data;
 }
-static inline rms_norm norm_of(const backend *b, noria_norm norm) { return (rms_norm){vector_of(b, norm.weight), norm.epsilon}; }
+static inline rms_norm norm_of(const backend *b, noria_norm norm) {
+    return (rms_norm){vector_of(b, norm.weight), norm.epsilon};
+}
 
 static inline bool should_abandon(backend *b) {
     if (!is_cancelled(b->setup->settings->control)) return false;
@@ -101,8 +110,10 @@ static inline bool should_abandon(backend *b) {
 /* layout.c */
 noria_status load_weights(backend *b, noria_error *error);
 void free_weights(backend *b);
-/* Spends about `seconds` on moving matrices to the packed layout. */
-void pack_weights(backend *b, double seconds);
+/* Spends about `seconds` on moving matrices to the packed layout. True once all have moved. */
+bool pack_weights(backend *b, double seconds);
+/* Between steps: packs a little more, if the steps to come are likely to repay all of the packing. */
+void pack_if_it_pays(backend *b);
 matrix matrix_of(const backend *b, int32_t weight, int32_t expert);
 
 /* pages.c */
@@ -115,9 +126,11 @@ noria_status pages_begin(page_pool *pool, const noria_batch *batch, noria_error 
 typedef void row_task(void *context, int32_t row);
 /* `width` is a measure of one row's work, in values. */
 void for_each_row(backend *b, row_task *run, void *context, int32_t count, int32_t width);
-noria_status prepare_rows(backend *b, row_range input, rms_norm norm, uint32_t type, prepared_rows *out, noria_error *error);
+noria_status prepare_rows(backend *b, row_range input, rms_norm norm, uint32_t type, prepared_rows *out,
+                          noria_error *error);
 /* Prepares the input once for each distinct type among the parts' weights, and points the parts at it. */
-noria_status prepare_parts(backend *b, row_range input, noria_norm norm, projection *parts, int32_t count, noria_error *error);
+noria_status prepare_parts(backend *b, row_range input, noria_norm norm, projection *parts, int32_t count,
+                           noria_error *error);
 /* Runs products that write to different places. */
 noria_status run_products(backend *b, const product *products, int32_t count, noria_error *error);
 /* Runs products of one height that accumulate into the same rows, in their order. */

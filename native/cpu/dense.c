@@ -34,8 +34,13 @@ noria_status run_matmul(backend *b, const noria_op *op, tile rows, noria_error *
     product products[NORIA_MAX_PARTS];
     int32_t count = m->gate ? 1 : m->n_parts;
     for (int32_t i = 0; i < count; output.data += parts[i++].weights.rows)
-        products[i] = (product){.parts = {parts[i]}, .gate = m->gate, .n_tokens = output.count, .output = output.data,
-                                .output_stride = (size_t)output.width, .scale = m->scale, .accumulate = m->accumulate};
+        products[i] = (product){.parts = {parts[i]},
+                                .gate = m->gate,
+                                .n_tokens = output.count,
+                                .output = output.data,
+                                .output_stride = (size_t)output.width,
+                                .scale = m->scale,
+                                .accumulate = m->accumulate};
     if (m->gate) products[0].parts[1] = parts[1];
     return run_products(b, products, count, error);
 }

@@ -16,8 +16,9 @@ typedef struct {
 static void route_row(void *context, int32_t row) {
     const route_job *job = context;
     float *out = job->output.data + (size_t)row * job->output.width;
-    job->kernels->choose_experts(job->scores->output + row * job->scores->output_stride, job->scores->parts[0].weights.rows,
-                                 job->route->used, job->route->normalize, (int32_t *)out, out + job->route->used);
+    job->kernels->choose_experts(job->scores->output + row * job->scores->output_stride,
+                                 job->scores->parts[0].weights.rows, job->route->used, job->route->normalize,
+                                 (int32_t *)out, out + job->route->used);
 }
 
 noria_status run_route(backend *b, const noria_op *op, tile rows, noria_error *error) {
@@ -37,7 +38,9 @@ noria_status run_route(backend *b, const noria_op *op, tile rows, noria_error *e
 static bool is_narrow(const expert_work *w) { return w->n_rows <= NORIA_NARROW_ROWS; }
 static const int32_t *indexes_of(const expert_work *w, int32_t row) { return w->routing + (size_t)row * 2 * w->used; }
 static const float *shares_of(const expert_work *w, int32_t row) { return (const float *)indexes_of(w, row) + w->used; }
-static int32_t assignments_of(const expert_work *w, int32_t expert) { return w->starts[expert + 1] - w->starts[expert]; }
+static int32_t assignments_of(const expert_work *w, int32_t expert) {
+    return w->starts[expert + 1] - w->starts[expert];
+}
 
 static noria_status group_by_expert(expert_work *w, int32_t n_experts, noria_error *error) {
     size_t total = (size_t)w->n_rows * (size_t)w->used, n_starts = (size_t)n_experts + 2;
@@ -50,7 +53,8 @@ static noria_status group_by_expert(expert_work *w, int32_t n_experts, noria_err
     for (int32_t row = 0; row < w->n_rows; row++) {
         for (int32_t i = 0; i < w->used; i++) {
             int32_t expert = indexes_of(w, row)[i];
-            if (expert < 0 || expert >= n_experts) return fail(error, "a row is routed to expert %d of %d", expert, n_experts);
+            if (expert < 0 || expert >= n_experts)
+                return fail(error, "a row is routed to expert %d of %d", expert, n_experts);
             w->starts[expert + 2]++;
         }
     }
@@ -81,7 +85,8 @@ noria_status experts_begin(backend *b, int32_t op_index, tile rows, noria_error 
     return prepare_parts(b, rows_of(b, op->input, rows), op->experts.norm, w->gate_and_up, 2, error);
 }
 
-static noria_status run_batch(backend *b, const expert_ref *experts, int32_t count, int32_t assignments, noria_error *error) {
+static noria_status run_batch(backend *b, const expert_ref *experts, int32_t count, int32_t assignments,
+                              noria_error *error) {
     expert_work *w = &b->experts;
     const noria_experts *op = &w->op->experts;
     matrix down = matrix_of(b, op->down, 0);
@@ -91,9 +96,13 @@ static noria_status run_batch(backend *b, const expert_ref *experts, int32_t cou
     row_range hidden = {w->hidden.data, assignments, down.columns};
 
     for (int32_t i = 0, first = 0; i < count; first += products[i++].n_tokens) {
-        products[i] = (product){.parts = {w->gate_and_up[0], w->gate_and_up[1]}, .gate = op->activation,
-                                .n_tokens = assignments_of(w, experts[i].index), .input_rows = w->rows + w->starts[experts[i].index],
-                                .output = hidden.data + (size_t)first * hidden.width, .output_stride = (size_t)hidden.width, .scale = 1};
+        products[i] = (product){.parts = {w->gate_and_up[0], w->gate_and_up[1]},
+                                .gate = op->activation,
+                                .n_tokens = assignments_of(w, experts[i].index),
+                                .input_rows = w->rows + w->starts[experts[i].index],
+                                .output = hidden.data + (size_t)first * hidden.width,
+                                .output_stride = (size_t)hidden.width,
+                                .scale = 1};
         products[i].parts[0].weights.data = experts[i].gate;
         products[i].parts[1].weights.data = experts[i].up;
     }
@@ -104,7 +113,9 @@ static noria_status run_batch(backend *b, const expert_ref *experts, int32_t cou
     const uint8_t *inputs = b->hidden.memory.data;
     for (int32_t i = 0; i < count; inputs += products[i++].n_tokens * b->hidden.stride) {
         int32_t start = w->starts[experts[i].index];
-        product p = {.parts = {{down, inputs, b->hidden.stride, NULL}}, .n_tokens = products[i].n_tokens, .output_stride = (size_t)down.rows};
+        product p = {.parts = {{down, inputs, b->hidden.stride, NULL}},
+                     .n_tokens = products[i].n_tokens,
+                     .output_stride = (size_t)down.rows};
         p.parts[0].weights.data = experts[i].down;
         if (is_narrow(w)) {
             p.output = w->results.data, p.output_rows = w->slots + start, p.scale = 1;
@@ -122,7 +133,8 @@ static noria_status run_batch(backend *b, const expert_ref *experts, int32_t cou
 noria_status experts_run(backend *b, const expert_ref *wave, int32_t count, noria_error *error) {
     for (int32_t first = 0, end = 0; first < count; first = end) {
         int32_t assignments = 0;
-        while (end < count && assignments < BATCH_ASSIGNMENTS) assignments += assignments_of(&b->experts, wave[end++].index);
+        while (end < count && assignments < BATCH_ASSIGNMENTS)
+            assignments += assignments_of(&b->experts, wave[end++].index);
         TRY(run_batch(b, wave + first, end - first, assignments, error));
     }
     return b->abandoned ? NORIA_CANCELLED : NORIA_OK;
@@ -134,7 +146,8 @@ static void add_results(void *context, int32_t row) {
     int32_t width = b->program->buffers[w->op->output].width;
     const float *result = (const float *)w->results.data + (size_t)row * w->used * width;
     for (int32_t i = 0; i < w->used; i++, result += width)
-        b->kernels->add_scaled(w->output + (size_t)row * width, result, w->op->experts.scale * shares_of(w, row)[i], width);
+        b->kernels->add_scaled(w->output + (size_t)row * width, result, w->op->experts.scale * shares_of(w, row)[i],
+                               width);
 }
 
 noria_status experts_end(backend *b, noria_error *error) {
@@ -152,7 +165,8 @@ noria_status run_experts(backend *b, const noria_op *op, tile rows, noria_error 
     expert_ref *routed = b->experts.refs.data;
     for (int32_t i = 0; i < n_experts; i++)
         if (assignments_of(&b->experts, i))
-            routed[count++] = (expert_ref){i, matrix_of(b, stacks->gate, i).data, matrix_of(b, stacks->up, i).data, matrix_of(b, stacks->down, i).data};
+            routed[count++] = (expert_ref){i, matrix_of(b, stacks->gate, i).data, matrix_of(b, stacks->up, i).data,
+                                           matrix_of(b, stacks->down, i).data};
     TRY(experts_run(b, routed, count, error));
     return experts_end(b, error);
 }

@@ -72,12 +72,12 @@ typedef struct {
     int32_t panel_rows;    /* `multiply` and `pack` start at multiples of this */
     int32_t strip_rows;    /* the rows that a wide product works on at once */
     int32_t narrow_tokens; /* products up to this wide read their weights without unpacking them */
+    size_t scratch_bytes;
 
     size_t (*prepared_bytes)(uint32_t type, int32_t columns);
     /* Normalises one input row, and quantises it to suit weights of `type`. */
     void (*prepare)(uint32_t type, const float *input, int32_t columns, rms_norm norm, uint8_t *out);
-    size_t (*unpacked_bytes)(uint32_t type, int32_t columns);
-    /* `scratch` holds unpacked_bytes for each part. `next` is the weights that the caller expects to
+    /* `scratch` holds scratch_bytes. `next` is the weights that the caller expects to
      * need afterwards, to be fetched meanwhile, or NULL. */
     void (*multiply)(const product *p, int32_t first_row, int32_t end_row, uint8_t *scratch, const uint8_t *next);
     /* The size of one packed panel, or 0 if such a matrix cannot be packed. */

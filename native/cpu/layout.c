@@ -5,7 +5,22 @@
 #include "os.h"
 #include "program.h"
 
-enum { PACK_TASK_BYTES = 2 * HUGE_PAGE_BYTES };
+enum {
+    PACK_TASK_BYTES = HUGE_PAGE_BYTES,
+    TRIAL_BYTES = 16 << 20, /* packed first to learn the cost, which varies tenfold between machines */
+    ORDINARY_REPLY_TOKENS = 128
+};
+static const double PACKING_SAVES = 0.2; /* of a narrow step */
+
+static size_t packed_matrix_bytes(const backend *b, const matrix *m) {
+    return (size_t)CEIL_DIV(m->rows, b->kernels->panel_rows) * b->kernels->panel_bytes(m->type, m->columns);
+}
+
+/* 0 for a weight that stays as it is. */
+static size_t packed_bytes(const backend *b, int32_t index) {
+    const cpu_weight *w = &b->weights[index];
+    return w->multiplied ? (size_t)b->program->weights[index].experts * packed_matrix_bytes(b, &w->first) : 0;
+}
 
 noria_status load_weights(backend *b, noria_error *error) {
     const noria_program *program = b->program;
@@ -18,11 +33,11 @@ noria_status load_weights(backend *b, noria_error *error) {
             const void *data = NULL;
             if (!b->setup->streamed[used[i]]) TRY(weight_resident(b->setup->store, used[i], &data, error));
             b->weights[used[i]].first = (matrix){data, w->type, w->columns, w->rows, false};
-            if (w->rows > 1 || op->kind != NORIA_OP_EMBED)
-                b->unpacked_stride = MAX(b->unpacked_stride, 2 * b->kernels->unpacked_bytes(w->type, w->columns));
+            b->weights[used[i]].multiplied |= data && w->rows > 1 && op->kind != NORIA_OP_EMBED;
         }
     }
-    return region_grow(&b->unpacked, b->unpacked_stride * (size_t)b->threads, error);
+    for (int32_t i = 0; i < program->n_weights; i++) b->packing.bytes += packed_bytes(b, i);
+    return NORIA_OK;
 }
 
 void free_weights(backend *b) {
@@ -31,13 +46,10 @@ void free_weights(backend *b) {
     free(b->weights);
 }
 
-static size_t packed_matrix_bytes(const backend *b, const matrix *m) {
-    return (size_t)CEIL_DIV(m->rows, b->kernels->panel_rows) * b->kernels->panel_bytes(m->type, m->columns);
-}
-
 matrix matrix_of(const backend *b, int32_t weight, int32_t expert) {
     matrix m = b->weights[weight].first;
-    if (expert) m.data += (size_t)expert * (m.packed ? packed_matrix_bytes(b, &m) : matrix_bytes(&b->program->weights[weight]));
+    if (expert)
+        m.data += (size_t)expert * (m.packed ? packed_matrix_bytes(b, &m) : matrix_bytes(&b->program->weights[weight]));
     return m;
 }
 
@@ -55,27 +67,43 @@ static void pack_task(void *context, int task, int member) {
     int32_t end = MIN(first + job->task_rows, m.rows);
     job->b->kernels->pack(&m, first, end, job->out + (size_t)expert * packed_matrix_bytes(job->b, &m));
     size_t stride = row_bytes(m.type, m.columns);
-    weight_release(job->b->setup->store, job->weight, ((size_t)expert * m.rows + first) * stride, (size_t)(end - first) * stride);
+    weight_release(job->b->setup->store, job->weight, ((size_t)expert * m.rows + first) * stride,
+                   (size_t)(end - first) * stride);
 }
 
 static void pack_weight(backend *b, int32_t index) {
     cpu_weight *w = &b->weights[index];
-    size_t panel_bytes = w->first.data && w->first.rows > 1 ? b->kernels->panel_bytes(w->first.type, w->first.columns) : 0;
-    if (!panel_bytes) return;
-    int32_t experts = b->program->weights[index].experts;
-    size_t size = (size_t)experts * packed_matrix_bytes(b, &w->first);
-    pack_job job = {b, index, (int32_t)CEIL_DIV(PACK_TASK_BYTES, panel_bytes) * b->kernels->panel_rows, 0, os_reserve(size)};
+    size_t size = packed_bytes(b, index);
+    if (!size) return;
+    double start = os_seconds();
+    int32_t task_panels = (int32_t)CEIL_DIV(PACK_TASK_BYTES, b->kernels->panel_bytes(w->first.type, w->first.columns));
+    pack_job job = {b, index, task_panels * b->kernels->panel_rows, 0, os_reserve(size)};
     if (!job.out) return; /* the file's layout gives the same answer */
     job.tasks_per_matrix = CEIL_DIV(w->first.rows, job.task_rows);
-    team_run(b->team, pack_task, &job, experts * job.tasks_per_matrix);
+    team_run(b->team, pack_task, &job, b->program->weights[index].experts * job.tasks_per_matrix);
     weight_lock_copy(b->setup->store, job.out, size);
     w->first.data = job.out;
     w->first.packed = true;
     w->packed_size = size;
+    b->packing.bytes_done += size;
+    b->packing.seconds_spent += os_seconds() - start;
 }
 
-void pack_weights(backend *b, double seconds) {
+bool pack_weights(backend *b, double seconds) {
     double deadline = os_seconds() + seconds;
-    while (b->next_to_pack < b->program->n_weights && os_seconds() < deadline && !is_cancelled(b->setup->settings->control))
-        pack_weight(b, b->next_to_pack++);
+    while (b->packing.next < b->program->n_weights) {
+        if (os_seconds() > deadline || is_cancelled(b->setup->settings->control)) return false;
+        pack_weight(b, b->packing.next++);
+    }
+    return true;
+}
+
+void pack_if_it_pays(backend *b) {
+    packing *p = &b->packing;
+    if (!p->narrow_steps) return;
+    double step = p->narrow_seconds / p->narrow_steps;
+    /* A run is expected to go on for as long as it has run, plus an ordinary reply. */
+    double saving = PACKING_SAVES * step * (p->narrow_steps + ORDINARY_REPLY_TOKENS);
+    double cost = p->bytes_done < TRIAL_BYTES ? 0 : p->seconds_spent / (double)p->bytes_done * (double)p->bytes;
+    if (cost < saving) pack_weights(b, step);
 }

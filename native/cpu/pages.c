@@ -18,7 +18,8 @@ noria_status pages_open(backend *b, noria_error *error) {
     for (int32_t i = 0; i < b->program->n_states; i++) {
         const noria_state *state = &b->program->states[i];
         pool->state_offsets[i] = pool->page_bytes;
-        if (is_on_cpu(b->program, i)) pool->page_bytes += (size_t)state->heads * b->kernels->head_page_bytes(state->head_size);
+        if (is_on_cpu(b->program, i))
+            pool->page_bytes += (size_t)state->heads * b->kernels->head_page_bytes(state->head_size);
     }
     int32_t max_pages = MAX(b->setup->settings->max_pages, 1);
     pool->chunk_pages = (int32_t)MIN((size_t)max_pages, CEIL_DIV(CHUNK_BYTES, MAX(pool->page_bytes, 1)));
@@ -45,7 +46,8 @@ noria_status page_address(page_pool *pool, int32_t page, uint8_t **address, nori
 
 noria_status pages_begin(page_pool *pool, const noria_batch *batch, noria_error *error) {
     if (!pool->page_bytes) return NORIA_OK;
-    TRY(region_grow(&pool->tables, (size_t)batch->n_sequences * (size_t)batch->table_stride * sizeof(uint8_t *), error));
+    TRY(region_grow(&pool->tables, (size_t)batch->n_sequences * (size_t)batch->table_stride * sizeof(uint8_t *),
+                    error));
     uint8_t **addresses = pool->tables.data;
     for (const noria_row *row = batch->rows, *end = row + batch->n_rows; row < end; row++) {
         if (row + 1 < end && row[1].sequence == row->sequence) continue;

@@ -1,11 +1,7 @@
 /* Shares matrix products, and the preparation of their inputs, among the team. */
 #include "cpu.h"
 
-enum {
-    ROW_TASK_VALUES = 8192,
-    NARROW_TASK_BYTES = 32 << 10,
-    MIN_SLICE_TOKENS = 48
-};
+enum { ROW_TASK_VALUES = 8192, NARROW_TASK_BYTES = 32 << 10, MIN_SLICE_TOKENS = 48 };
 
 typedef struct {
     row_task *run;
@@ -38,7 +34,8 @@ static void prepare_row(void *context, int32_t row) {
                           (uint8_t *)job->out->memory.data + row * job->out->stride);
 }
 
-noria_status prepare_rows(backend *b, row_range input, rms_norm norm, uint32_t type, prepared_rows *out, noria_error *error) {
+noria_status prepare_rows(backend *b, row_range input, rms_norm norm, uint32_t type, prepared_rows *out,
+                          noria_error *error) {
     out->type = type;
     out->stride = b->kernels->prepared_bytes(type, input.width);
     TRY(region_grow(&out->memory, out->stride * (size_t)input.count, error));
@@ -46,11 +43,13 @@ noria_status prepare_rows(backend *b, row_range input, rms_norm norm, uint32_t t
     return NORIA_OK;
 }
 
-noria_status prepare_parts(backend *b, row_range input, noria_norm norm, projection *parts, int32_t count, noria_error *error) {
+noria_status prepare_parts(backend *b, row_range input, noria_norm norm, projection *parts, int32_t count,
+                           noria_error *error) {
     for (int32_t i = 0, prepared = 0; i < count; i++) {
         int32_t match = 0;
         while (match < prepared && b->inputs[match].type != parts[i].weights.type) match++;
-        if (match == prepared) TRY(prepare_rows(b, input, norm_of(b, norm), parts[i].weights.type, &b->inputs[prepared++], error));
+        if (match == prepared)
+            TRY(prepare_rows(b, input, norm_of(b, norm), parts[i].weights.type, &b->inputs[prepared++], error));
         parts[i].inputs = b->inputs[match].memory.data;
         parts[i].input_stride = b->inputs[match].stride;
     }
@@ -59,7 +58,9 @@ noria_status prepare_parts(backend *b, row_range input, noria_norm norm, project
 
 static int32_t height_of(const product *p) { return p->parts[0].weights.rows; }
 static size_t stride_of(const product *p) { return row_bytes(p->parts[0].weights.type, p->parts[0].weights.columns); }
-static uint8_t *scratch_of(const backend *b, int member) { return (uint8_t *)b->unpacked.data + member * b->unpacked_stride; }
+static uint8_t *scratch_of(const backend *b, int member) {
+    return (uint8_t *)b->scratch.data + member * b->kernels->scratch_bytes;
+}
 
 /* How one product is cut: by rows, and by tokens too where that leaves threads idle. */
 typedef struct {
@@ -102,7 +103,8 @@ static void product_task(void *context, int task, int member) {
     product slice;
     if (c->slices > 1) slice = slice_of(*p, task % c->slices * c->slice_tokens, c->slice_tokens);
     bool last = end_row == height_of(p) && index + 1 < job->count;
-    job->b->kernels->multiply(c->slices > 1 ? &slice : p, first_row, end_row, scratch_of(job->b, member), last ? p[1].parts[0].weights.data : NULL);
+    job->b->kernels->multiply(c->slices > 1 ? &slice : p, first_row, end_row, scratch_of(job->b, member),
+                              last ? p[1].parts[0].weights.data : NULL);
 }
 
 noria_status run_products(backend *b, const product *products, int32_t count, noria_error *error) {
@@ -141,7 +143,8 @@ static void ordered_task(void *context, int task, int member) {
     int32_t first_row = task * job->task_rows, end_row = MIN(first_row + job->task_rows, height_of(job->products));
     for (int32_t i = 0; i < job->count && !should_abandon(job->b); i++) {
         const product *next = &job->products[(i + 1) % job->count];
-        const uint8_t *ahead = next->parts[0].weights.data + (size_t)(i + 1 < job->count ? first_row : end_row) * stride_of(next);
+        const uint8_t *ahead =
+            next->parts[0].weights.data + (size_t)(i + 1 < job->count ? first_row : end_row) * stride_of(next);
         job->b->kernels->multiply(&job->products[i], first_row, end_row, scratch_of(job->b, member), ahead);
     }
 }
@@ -149,5 +152,6 @@ static void ordered_task(void *context, int task, int member) {
 void run_products_in_order(backend *b, const product *products, int32_t count) {
     int32_t strips = CEIL_DIV(height_of(products), b->kernels->strip_rows);
     int32_t task_rows = b->kernels->strip_rows * MAX(1, strips / (2 * TASKS_PER_THREAD * b->threads));
-    team_run(b->team, ordered_task, &(ordered_job){b, products, count, task_rows}, CEIL_DIV(height_of(products), task_rows));
+    team_run(b->team, ordered_task, &(ordered_job){b, products, count, task_rows},
+             CEIL_DIV(height_of(products), task_rows));
 }

@@ -21,13 +21,15 @@ void TIERED(transform_head)(const head_transform *how, const float *turns, float
     if (how->norm.weight) {
         float factor = inverse_rms(head, size, how->norm.epsilon);
         for (int i = 0; i < size; i += LANES)
-            store_some(head + i, load_some(head + i, size - i) * factor * load_some(how->norm.weight + i, size - i), size - i);
+            store_some(head + i, load_some(head + i, size - i) * factor * load_some(how->norm.weight + i, size - i),
+                       size - i);
     }
     const float *cosines = turns, *sines = turns + rotated;
     if (how->style == NORIA_ROPE_PAIRS) {
         for (int i = 0, left = rotated; left > 0; i += LANES, left -= LANES) {
             vf32 x = load_some(head + i, left), partner = (vf32)((vu64)x << 32 | (vu64)x >> 32);
-            store_some(head + i, fused(partner, load_some(sines + i, left), x * load_some(cosines + i, left)) * how->scale, left);
+            store_some(head + i,
+                       fused(partner, load_some(sines + i, left), x * load_some(cosines + i, left)) * how->scale, left);
         }
     } else {
         for (int i = 0, left = half; left > 0; i += LANES, left -= LANES) {
@@ -37,7 +39,8 @@ void TIERED(transform_head)(const head_transform *how, const float *turns, float
             store_some(head + half + i, fused(x, sine, y * cosine) * how->scale, left);
         }
     }
-    for (int i = rotated; i < size; i += LANES) store_some(head + i, load_some(head + i, size - i) * how->scale, size - i);
+    for (int i = rotated; i < size; i += LANES)
+        store_some(head + i, load_some(head + i, size - i) * how->scale, size - i);
 }
 
 /* Saturates, since one infinity in a page would spoil every later position. */
@@ -71,8 +74,8 @@ INLINE void half_tile(const half_product *p, int n_rows, int n_vectors) {
     const float *rows[ATTENTION_QUERIES];
     UNROLL for (int r = 0; r < n_rows; r++) {
         rows[r] = p->rows[r] + p->first;
-        UNROLL for (int c = 0; c < n_vectors; c++)
-            sums[r][c] = p->accumulate ? load_floats(p->out + r * p->out_stride + c * LANES) : splat(0);
+        UNROLL for (int c = 0; c < n_vectors; c++) sums[r][c] =
+            p->accumulate ? load_floats(p->out + r * p->out_stride + c * LANES) : splat(0);
     }
     const uint16_t *halves = p->halves;
     const uint8_t *ahead = p->ahead;
@@ -81,13 +84,13 @@ INLINE void half_tile(const half_product *p, int n_rows, int n_vectors) {
         vf32 vectors[ATTENTION_VECTORS];
         UNROLL for (int i = 0; i < n_vectors * (int)sizeof(vhalf); i += 64) __builtin_prefetch(ahead + i);
         UNROLL for (int c = 0; c < n_vectors; c++) vectors[c] = widen(load_halves(halves + c * vector_step));
-        UNROLL for (int r = 0; r < n_rows; r++)
-            UNROLL for (int c = 0; c < n_vectors; c++) sums[r][c] = fused(splat(rows[r][k]), vectors[c], sums[r][c]);
+        UNROLL for (int r = 0; r < n_rows; r++) UNROLL for (int c = 0; c < n_vectors; c++) sums[r][c] =
+            fused(splat(rows[r][k]), vectors[c], sums[r][c]);
     }
     float *out = p->out;
     const size_t out_stride = p->out_stride;
-    UNROLL for (int r = 0; r < n_rows; r++)
-        UNROLL for (int c = 0; c < n_vectors; c++) store_floats(out + r * out_stride + c * LANES, sums[r][c]);
+    UNROLL for (int r = 0; r < n_rows; r++) UNROLL for (int c = 0; c < n_vectors; c++)
+        store_floats(out + r * out_stride + c * LANES, sums[r][c]);
 }
 
 INLINE void half_tile_of_rows(const half_product *p, int n_rows, int n_vectors) {
@@ -102,12 +105,23 @@ static void multiply_halves(half_product p, int n_rows, int n_vectors) {
     for (; n_vectors > 0; n_vectors -= ATTENTION_VECTORS) {
         int width = MIN(n_vectors, ATTENTION_VECTORS);
         switch (n_rows) {
-            case 1: half_tile_of_rows(&p, 1, width); break;
-            case 2: half_tile_of_rows(&p, 2, width); break;
-            case 3: half_tile_of_rows(&p, 3, width); break;
-            case 4: half_tile_of_rows(&p, 4, width); break;
-            case 5: half_tile_of_rows(&p, 5, width); break;
-            default: half_tile_of_rows(&p, 6, width);
+            case 1:
+                half_tile_of_rows(&p, 1, width);
+                break;
+            case 2:
+                half_tile_of_rows(&p, 2, width);
+                break;
+            case 3:
+                half_tile_of_rows(&p, 3, width);
+                break;
+            case 4:
+                half_tile_of_rows(&p, 4, width);
+                break;
+            case 5:
+                half_tile_of_rows(&p, 5, width);
+                break;
+            default:
+                half_tile_of_rows(&p, 6, width);
         }
         p.halves += ATTENTION_VECTORS * p.vector_step;
         p.ahead += ATTENTION_VECTORS * sizeof(vhalf) * (size_t)p.depth;
@@ -116,7 +130,9 @@ static void multiply_halves(half_product p, int n_rows, int n_vectors) {
 }
 
 INLINE const uint8_t *keys_at(const query_group *g, int position) { return g->pages[position / PAGE] + g->head_offset; }
-INLINE const uint8_t *values_at(const query_group *g, int position) { return keys_at(g, position) + key_bytes(g->head_size); }
+INLINE const uint8_t *values_at(const query_group *g, int position) {
+    return keys_at(g, position) + key_bytes(g->head_size);
+}
 
 /* The partial results of `count` queries, which all reach into the span that begins at `start`. */
 static void attend_tile(const query_group *g, int first, int count, int start, float *partials, size_t stride) {
@@ -126,8 +142,16 @@ static void attend_tile(const query_group *g, int first, int count, int start, f
     const float *weight_rows[ATTENTION_QUERIES];
 
     for (int at = start; at < end; at += PAGE) {
-        half_product scores = {g->queries + first, 0, size, (const uint16_t *)keys_at(g, at), LANES, (size_t)size * LANES,
-                               at + PAGE < end ? keys_at(g, at + PAGE) : values_at(g, start), &weights[0][at - start], SPAN_POSITIONS, false};
+        half_product scores = {g->queries + first,
+                               0,
+                               size,
+                               (const uint16_t *)keys_at(g, at),
+                               LANES,
+                               (size_t)size * LANES,
+                               at + PAGE < end ? keys_at(g, at + PAGE) : values_at(g, start),
+                               &weights[0][at - start],
+                               SPAN_POSITIONS,
+                               false};
         multiply_halves(scores, count, CEIL_DIV(MIN(PAGE, end - at), LANES));
     }
     for (int q = 0; q < count; q++) {
@@ -139,9 +163,19 @@ static void attend_tile(const query_group *g, int first, int count, int start, f
         weight_rows[q] = weights[q];
     }
     for (int at = start; at < end; at += PAGE) {
-        const uint8_t *next = at + PAGE < end ? values_at(g, at + PAGE) : at + PAGE < context ? keys_at(g, at + PAGE) : values_at(g, at);
-        half_product sums = {weight_rows, at - start, MIN(PAGE, end - at), (const uint16_t *)values_at(g, at), (size_t)padded(size), LANES,
-                             next, partials, stride, at > start};
+        const uint8_t *next = at + PAGE < end       ? values_at(g, at + PAGE)
+                              : at + PAGE < context ? keys_at(g, at + PAGE)
+                                                    : values_at(g, at);
+        half_product sums = {weight_rows,
+                             at - start,
+                             MIN(PAGE, end - at),
+                             (const uint16_t *)values_at(g, at),
+                             (size_t)padded(size),
+                             LANES,
+                             next,
+                             partials,
+                             stride,
+                             at > start};
         multiply_halves(sums, count, padded(size) / LANES);
     }
 }
@@ -151,7 +185,8 @@ static void merge(float *total, const float *partial, int size) {
     float peak = MAX(total[width], partial[width]);
     vf32 factors = exponential((vf32){total[width] - peak, partial[width] - peak});
     for (int i = 0; i < width; i += LANES)
-        store_floats(total + i, fused(load_floats(partial + i), splat(factors[1]), load_floats(total + i) * factors[0]));
+        store_floats(total + i,
+                     fused(load_floats(partial + i), splat(factors[1]), load_floats(total + i) * factors[0]));
     total[width + 1] = total[width + 1] * factors[0] + partial[width + 1] * factors[1];
     total[width] = peak;
 }

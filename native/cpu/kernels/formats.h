@@ -64,14 +64,17 @@ INLINE vu32 Q5_0_quad(block b, int i) {
 
 /* scale, minimum scale | 12 bytes of 6-bit scales and minimums | 4 x 32 bytes: low nibbles first */
 #define Q4_K_FORMAT {256, 144, NO_HALF, 32, 4, 0, true}
-INLINE vu32 six_bit_field(block b, int group, int is_minimum) {
-    vu32 first = word(b, 1 + is_minimum);
-    vu32 fields = group < 4 ? first & BYTES(63) : nibbles(word(b, 3), is_minimum) | (first >> 2 & BYTES(48));
-    return byte_in(fields, group % 4);
+INLINE vu32 six_bit_fields(block b, int four, int are_minimums) {
+    vu32 first = word(b, 1 + are_minimums);
+    return four ? nibbles(word(b, 3), are_minimums) | (first >> 2 & BYTES(48)) : first & BYTES(63);
 }
-INLINE vu32 paired_nibbles(block b, int start, int i) { return nibbles(word(b, start + i / 16 * 8 + i % 8), i / 8 % 2); }
+INLINE vu32 paired_nibbles(block b, int start, int i) {
+    return nibbles(word(b, start + i / 16 * 8 + i % 8), i / 8 % 2);
+}
 INLINE vu32 Q4_K_quad(block b, int i) { return paired_nibbles(b, 4, i); }
-INLINE vf32 Q4_K_scale(block b, int group) { return half_in(word(b, 0), 0) * to_floats((vi32)six_bit_field(b, group, 0)); }
+INLINE vf32 Q4_K_scale(block b, int group) {
+    return half_in(word(b, 0), 0) * to_floats((vi32)byte_in(six_bit_fields(b, group / 4, 0), group % 4));
+}
 
 /* as Q4_K, with 32 bytes of fifth bits (one bit for each group) before the nibbles */
 #define Q5_K_FORMAT {256, 176, NO_HALF, 32, 5, 0, true}
@@ -93,12 +96,12 @@ INLINE vf32 Q6_K_scale(block b, int group) {
 
 /* The shared kernels call these with a constant type, so that each switch folds away. */
 
-#define SWITCH_ON_TYPE(types) \
+#define SWITCH_ON_TYPE(types)  \
     switch (type) { types(X) } \
     __builtin_unreachable()
 
 INLINE format format_of(uint32_t type) {
-#define X(name, ...) \
+#define X(name, ...)  \
     case TYPE_##name: \
         return (format)name##_FORMAT;
     SWITCH_ON_TYPE(ALL_TYPES);
@@ -106,7 +109,7 @@ INLINE format format_of(uint32_t type) {
 }
 
 INLINE vf32 value_of(uint32_t type, block b, int index) {
-#define X(name, ...) \
+#define X(name, ...)  \
     case TYPE_##name: \
         return name##_value(b, index);
     SWITCH_ON_TYPE(FLOAT_TYPES);
@@ -114,7 +117,7 @@ INLINE vf32 value_of(uint32_t type, block b, int index) {
 }
 
 INLINE vu32 quad_of(uint32_t type, block b, int index) {
-#define X(name, ...) \
+#define X(name, ...)  \
     case TYPE_##name: \
         return name##_quad(b, index);
     SWITCH_ON_TYPE(QUANT_TYPES);
@@ -122,15 +125,16 @@ INLINE vu32 quad_of(uint32_t type, block b, int index) {
 }
 
 INLINE vf32 scale_of(uint32_t type, block b, int group) {
-#define X(name, ...) \
+#define X(name, ...)  \
     case TYPE_##name: \
         return name##_scale(b, group);
     SWITCH_ON_TYPE(QUANT_TYPES);
 #undef X
 }
 
-/* The minimums of two neighbouring groups, 16 bits each. Q4_K and Q5_K store them alike. */
-INLINE vu32 minimum_pair_of(block b, int pair) { return six_bit_field(b, 2 * pair, 1) | six_bit_field(b, 2 * pair + 1, 1) << 16; }
+/* Minimums go in pairs of 16 bits each. Of every four groups, the even ones make a pair, then the odd ones. */
+INLINE int minimum_slot(int group) { return group / 4 * 4 + group % 2 * 2 + group / 2 % 2; }
+INLINE vu32 minimum_pair_of(block b, int pair) { return six_bit_fields(b, pair / 2, 1) >> pair % 2 * 8 & 0x00ff00ff; }
 INLINE vf32 minimum_scale_of(block b) { return half_in(word(b, 0), 1); }
 
 INLINE int words_in(format f) { return f.bytes / 4; }
@@ -150,7 +154,9 @@ INLINE int input_block_bytes(format f) {
 /* An unpacked block, in vectors: for float types the values. Otherwise the minimum scale and pairs,
  * if any, and then each group's quads and scale. */
 INLINE int unpacked_header(format f) { return f.has_minimum ? 1 + groups_in(f) / 2 : 0; }
-INLINE int unpacked_quad_at(format f, int group, int quad) { return unpacked_header(f) + group * (f.group / 4 + 1) + quad; }
+INLINE int unpacked_quad_at(format f, int group, int quad) {
+    return unpacked_header(f) + group * (f.group / 4 + 1) + quad;
+}
 INLINE int unpacked_scale_at(format f, int group) { return unpacked_quad_at(f, group, f.group / 4); }
 INLINE int unpacked_vectors(format f) { return f.group ? unpacked_quad_at(f, groups_in(f), 0) : f.values; }
 

@@ -1,58 +1,75 @@
 /* Changes of layout: from the file's to the packed one, and from either to plain integers and scales. */
 #include "panels.h"
 
-INLINE void pack_block(format f, const uint8_t *rows, size_t stride, uint8_t *out) {
+/* The compiler must not see through these pointers, or it makes one for each row and spills them. */
+INLINE void hide_origins(row_set *rows) {
+    UNROLL for (int i = 0; i < LANES / 4; i++) __asm__ volatile("" : "+r"(rows->fours[i]));
+    __asm__ volatile("" : "+r"(rows->stride), "+r"(rows->three_strides));
+}
+
+/* Asks for every other line from `ahead`, so that memory is busy during this as during the arithmetic. */
+INLINE void pack_block(format f, row_set *rows, const uint8_t *ahead, uint8_t *out) {
     const int words = words_in(f), start = f.half_at == 0 ? 2 : 0;
-    vu32 four[4];
-    UNROLL for (int next = 0; next < words; next += 4) {
-        int first = MIN(next, words - 4);
-        transpose_words(rows + start + 4 * first, stride, four);
-        UNROLL for (int i = next - first; i < 4; i++) store_words(out + (first + i) * VECTOR_BYTES, four[i]);
+    const int widest = words < TRANSPOSED_WORDS ? 4 : TRANSPOSED_WORDS;
+    UNROLL for (int next = 0; next < words; next += widest) {
+        int count = words - next > 4 ? widest : 4, first = MIN(next, words - count);
+        vu32 transposed[TRANSPOSED_WORDS];
+        UNROLL for (int i = 0; i < count * VECTOR_BYTES; i += 2 * CACHE_LINE)
+            __builtin_prefetch(ahead + next * VECTOR_BYTES + i);
+        hide_origins(rows);
+        transpose_words(rows, start + 4 * first, count, transposed);
+        UNROLL for (int i = next - first; i < count; i++) store_words(out + (first + i) * VECTOR_BYTES, transposed[i]);
     }
     if (f.half_at == NO_HALF) return;
-    transpose_words(rows + (start ? 0 : f.bytes - 16), stride, four);
+    hide_origins(rows);
+    vu32 four[4];
+    transpose_words(rows, start ? 0 : f.bytes - 16, 4, four);
     store_halves(out + words * VECTOR_BYTES, low_halves(start ? four[0] : four[3] >> 16));
 }
 
-#define X(name, ...) \
-    static void pack_##name(const uint8_t *rows, size_t stride, int blocks, uint8_t *out) { \
-        format f = format_of(TYPE_##name); \
-        for (int b = 0; b < blocks; b++) pack_block(f, rows + b * f.bytes, stride, out + b * packed_block_bytes(f)); \
+INLINE void pack_blocks_as(format f, const uint8_t *data, size_t stride, int blocks, const uint8_t *ahead, uint8_t *out,
+                           int spacing) {
+    row_set rows = {.stride = stride, .three_strides = 3 * stride};
+    UNROLL for (int i = 0; i < LANES / 4; i++) rows.fours[i] = data + 4 * i * stride;
+    for (; blocks; blocks--, ahead += packed_block_bytes(f), out += spacing) {
+        pack_block(f, &rows, ahead, out);
+        UNROLL for (int i = 0; i < LANES / 4; i++) rows.fours[i] += f.bytes;
     }
-ALL_TYPES(X)
-#undef X
+}
 
-static void pack_blocks(uint32_t type, const uint8_t *rows, size_t stride, int blocks, uint8_t *out) {
-#define X(name, ...) \
+static void pack_blocks(uint32_t type, const uint8_t *data, size_t stride, int blocks, const uint8_t *ahead,
+                        uint8_t *out, int spacing) {
+#define X(name, ...)  \
     case TYPE_##name: \
-        return pack_##name(rows, stride, blocks, out);
+        return pack_blocks_as(format_of(TYPE_##name), data, stride, blocks, ahead, out, spacing);
     SWITCH_ON_TYPE(ALL_TYPES);
 #undef X
 }
 
-static __attribute__((noinline)) void pack_edge(uint32_t type, const panel *p, size_t offset, int blocks, uint8_t *out) {
+static __attribute__((noinline)) void pack_edge(uint32_t type, const panel *p, size_t offset, int blocks, uint8_t *out,
+                                                int spacing) {
     size_t stride = (size_t)blocks * (size_t)format_of(type).bytes;
     uint8_t padded[MAX_CHUNK_BYTES];
     memset(padded, 0, LANES * stride);
     for (int row = 0; row < p->rows; row++)
         memcpy(padded + row * stride, p->data + row * p->row_bytes + offset, MIN(stride, p->row_bytes - offset));
-    pack_blocks(type, padded, stride, blocks, out);
+    pack_blocks(type, padded, stride, blocks, padded, out, spacing);
 }
 
-INLINE void pack_chunk_as(uint32_t type, const panel *p, int column, uint8_t *out) {
+INLINE void pack_chunk_as(uint32_t type, const panel *p, int column, uint8_t *out, int spacing) {
     format f = format_of(type);
     int blocks = blocks_in_chunk(f, p, column);
     size_t offset = (size_t)(column / f.values) * (size_t)f.bytes;
     if (p->rows == LANES && column + blocks * f.values <= p->columns)
-        pack_blocks(type, p->data + offset, p->row_bytes, blocks, out);
+        pack_blocks(type, p->data + offset, p->row_bytes, blocks, next_panel(p) + LANES * offset, out, spacing);
     else
-        pack_edge(type, p, offset, blocks, out);
+        pack_edge(type, p, offset, blocks, out, spacing);
 }
 
-void TIERED(pack_chunk)(uint32_t type, const panel *p, int column, uint8_t *out) {
-#define X(name, ...) \
+void TIERED(pack_chunk)(uint32_t type, const panel *p, int column, uint8_t *out, int spacing) {
+#define X(name, ...)  \
     case TYPE_##name: \
-        return pack_chunk_as(TYPE_##name, p, column, out);
+        return pack_chunk_as(TYPE_##name, p, column, out, spacing);
     SWITCH_ON_TYPE(ALL_TYPES);
 #undef X
 }
@@ -65,65 +82,66 @@ void TIERED(pack)(const matrix *m, int32_t first_row, int32_t end_row, uint8_t *
     for (int row = first_row; row < end_row; row += LANES) {
         panel p = panel_of(m, row);
         for (int column = 0; column < m->columns; column += CHUNK_COLUMNS)
-            TIERED(pack_chunk)(m->type, &p, column, out + row * p.row_bytes + LANES * row_bytes(m->type, column));
+            TIERED(pack_chunk)(m->type, &p, column, out + row * p.row_bytes + LANES * row_bytes(m->type, column),
+                               packed_block_bytes(format_of(m->type)));
     }
 }
 
-INLINE void unpack_block(uint32_t type, block b, vu32 *restrict out, int spacing) {
+INLINE void unpack_block(uint32_t type, block b, vu32 *restrict out) {
     format f = format_of(type);
     if (!f.group) {
-        UNROLL for (int i = 0; i < f.values; i++) out[i * spacing] = (vu32)value_of(type, b, i);
+        UNROLL for (int i = 0; i < f.values; i++) out[i * TILE_PANELS] = (vu32)value_of(type, b, i);
         return;
     }
     if (f.has_minimum) {
         out[0] = (vu32)minimum_scale_of(b);
-        UNROLL for (int pair = 0; pair < groups_in(f) / 2; pair++) out[(1 + pair) * spacing] = minimum_pair_of(b, pair);
+        UNROLL for (int pair = 0; pair < groups_in(f) / 2; pair++) out[(1 + pair) * TILE_PANELS] =
+            minimum_pair_of(b, pair);
     }
     UNROLL for (int group = 0; group < groups_in(f); group++) {
-        UNROLL for (int i = 0; i < f.group / 4; i++)
-            out[unpacked_quad_at(f, group, i) * spacing] = quad_of(type, b, group * f.group / 4 + i);
-        out[unpacked_scale_at(f, group) * spacing] = (vu32)scale_of(type, b, group);
+        UNROLL for (int i = 0; i < f.group / 4; i++) out[unpacked_quad_at(f, group, i) * TILE_PANELS] =
+            quad_of(type, b, group * f.group / 4 + i);
+        out[unpacked_scale_at(f, group) * TILE_PANELS] = (vu32)scale_of(type, b, group);
     }
 }
 
-INLINE void unpack_chunk_as(uint32_t type, const panel *p, int column, vu32 *out, int spacing) {
-    format f = format_of(type);
-    _Alignas(VECTOR_BYTES) uint8_t buffer[MAX_CHUNK_BYTES];
-    const uint8_t *chunk = packed_chunk(type, p, column, buffer);
-    for (int b = 0; b < blocks_in_chunk(f, p, column); b++)
-        unpack_block(type, block_at(f, chunk + b * packed_block_bytes(f)), out + b * unpacked_vectors(f) * spacing, spacing);
+INLINE void unpack_chunk_as(uint32_t type, const panel *p, int column, uint8_t *buffer, vu32 *out) {
+    const format f = format_of(type);
+    const uint8_t *packed = packed_chunk(type, p, column, buffer);
+    for (int b = blocks_in_chunk(f, p, column); b;
+         b--, packed += block_spacing(f, p), out += unpacked_vectors(f) * TILE_PANELS)
+        unpack_block(type, block_at(f, packed), out);
 }
 
-static void unpack_chunk(uint32_t type, const panel *p, int column, vu32 *out, int spacing) {
-#define X(name, ...) \
+#define X(name, ...)                                                                                              \
+    static __attribute__((noinline)) void unpack_##name(const panel *p, int column, uint8_t *buffer, vu32 *out) { \
+        unpack_chunk_as(TYPE_##name, p, column, buffer, out);                                                     \
+    }
+ALL_TYPES(X)
+#undef X
+
+void TIERED(unpack_chunk)(uint32_t type, const panel *p, int column, vu32 *out) {
+    _Alignas(VECTOR_BYTES) uint8_t buffer[MAX_CHUNK_BYTES];
+#define X(name, ...)  \
     case TYPE_##name: \
-        return unpack_chunk_as(TYPE_##name, p, column, out, spacing);
+        return unpack_##name(p, column, buffer, out);
     SWITCH_ON_TYPE(ALL_TYPES);
 #undef X
 }
 
-void TIERED(unpack_panel)(uint32_t type, const panel *p, vu32 *out, int spacing) {
-    format f = format_of(type);
-    int chunk_vectors = CHUNK_COLUMNS / f.values * unpacked_vectors(f) * spacing;
-    for (int column = 0; column < p->columns; column += CHUNK_COLUMNS, out += chunk_vectors)
-        unpack_chunk(type, p, column, out, spacing);
-}
-
-size_t TIERED(unpacked_bytes)(uint32_t type, int32_t columns) {
-    format f = format_of(type);
-    return (size_t)CEIL_DIV(columns, f.values) * (size_t)unpacked_vectors(f) * TILE_PANELS * VECTOR_BYTES;
-}
-
 static void read_lane(format f, const vu32 *unpacked, int lane, float scale, int count, float *out) {
     if (!f.group)
-        for (int i = 0; i < count; i++) out[i] = ((vf32)unpacked[i])[lane] * scale;
+        for (int i = 0; i < count; i++) out[i] = ((vf32)unpacked[i * TILE_PANELS])[lane] * scale;
     for (int group = 0; group < groups_in(f); group++) {
-        float step = ((vf32)unpacked[unpacked_scale_at(f, group)])[lane], minimum = 0;
-        if (f.has_minimum)
-            minimum = ((vf32)unpacked[0])[lane] * (float)(unpacked[1 + group / 2][lane] >> group % 2 * 16 & 0xffff);
+        float step = ((vf32)unpacked[unpacked_scale_at(f, group) * TILE_PANELS])[lane], minimum = 0;
+        if (f.has_minimum) {
+            uint32_t pair = unpacked[(1 + minimum_slot(group) / 2) * TILE_PANELS][lane];
+            minimum = ((vf32)unpacked[0])[lane] * (float)(pair >> minimum_slot(group) % 2 * 16 & 0xffff);
+        }
         for (int quad = 0; quad < f.group / 4; quad++) {
-            uint32_t bytes = unpacked[unpacked_quad_at(f, group, quad)][lane];
-            UNROLL for (int i = 0; i < 4; i++) *out++ = (step * (float)(int8_t)((bytes >> 8 * i) - (uint32_t)f.zero) - minimum) * scale;
+            uint32_t bytes = unpacked[unpacked_quad_at(f, group, quad) * TILE_PANELS][lane];
+            UNROLL for (int i = 0; i < 4; i++) *out++ =
+                (step * (float)(int8_t)((bytes >> 8 * i) - (uint32_t)f.zero) - minimum) * scale;
         }
     }
 }
@@ -132,12 +150,13 @@ void TIERED(read_row)(const matrix *m, int32_t row, float scale, float *out) {
     format f = format_of(m->type);
     int lane = row % LANES;
     panel p = panel_of(m, row - lane);
-    vu32 unpacked[CHUNK_COLUMNS];
+    vu32 unpacked[CHUNK_COLUMNS * TILE_PANELS];
     for (int column = 0; column < m->columns; column += CHUNK_COLUMNS) {
-        unpack_chunk(m->type, &p, column, unpacked, 1);
+        TIERED(unpack_chunk)(m->type, &p, column, unpacked);
         for (int b = 0; b < blocks_in_chunk(f, &p, column); b++) {
             int first = column + b * f.values;
-            read_lane(f, unpacked + b * unpacked_vectors(f), lane, scale, MIN(f.values, m->columns - first), out + first);
+            read_lane(f, unpacked + b * unpacked_vectors(f) * TILE_PANELS, lane, scale,
+                      MIN(f.values, m->columns - first), out + first);
         }
     }
 }

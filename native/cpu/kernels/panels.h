@@ -16,23 +16,32 @@ typedef struct {
 
 INLINE panel panel_of(const matrix *m, int first_row) {
     size_t stride = row_bytes(m->type, m->columns);
-    return (panel){m->data + (size_t)first_row * stride, stride, m->columns, MIN(LANES, m->rows - first_row), m->packed};
+    return (panel){m->data + (size_t)first_row * stride, stride, m->columns, MIN(LANES, m->rows - first_row),
+                   m->packed};
 }
 
-/* Packs a file-layout panel's chunk that starts at `column`. Missing rows and columns read as zero. */
-void TIERED(pack_chunk)(uint32_t type, const panel *p, int column, uint8_t *out);
-/* Unpacks a whole panel; its vectors land `spacing` apart. */
-void TIERED(unpack_panel)(uint32_t type, const panel *p, vu32 *out, int spacing);
+INLINE const uint8_t *next_panel(const panel *p) { return p->data + LANES * p->row_bytes; }
+
+/* Packs a file-layout panel's chunk that starts at `column`, with its blocks `spacing` bytes apart.
+ * Missing rows and columns read as zero. */
+void TIERED(pack_chunk)(uint32_t type, const panel *p, int column, uint8_t *out, int spacing);
+/* Unpacks a chunk of a panel in either layout. Its vectors land TILE_PANELS apart. */
+void TIERED(unpack_chunk)(uint32_t type, const panel *p, int column, vu32 *out);
 
 INLINE int blocks_in_chunk(format f, const panel *p, int column) {
     return CEIL_DIV(MIN(CHUNK_COLUMNS, p->columns - column), f.values);
+}
+
+/* In a buffer each block is aligned, since stores that straddle cache lines are slow. */
+INLINE int block_spacing(format f, const panel *p) {
+    return p->packed ? packed_block_bytes(f) : ROUND_UP(packed_block_bytes(f), VECTOR_BYTES);
 }
 
 /* The chunk in the packed layout: where it lies, or else in `buffer`. */
 INLINE const uint8_t *packed_chunk(uint32_t type, const panel *p, int column, uint8_t *buffer) {
     format f = format_of(type);
     if (p->packed) return p->data + (size_t)(column / f.values) * packed_block_bytes(f);
-    TIERED(pack_chunk)(type, p, column, buffer);
+    TIERED(pack_chunk)(type, p, column, buffer, block_spacing(f, p));
     return buffer;
 }
 

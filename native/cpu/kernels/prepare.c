@@ -6,7 +6,8 @@
 INLINE vi32 fold(vi32 *vectors, bool take_largest) {
     UNROLL for (int count = LANES / 2; count; count /= 2) {
         UNROLL for (int i = 0; i < count; i++) {
-            vi32 even = even_lanes(vectors[2 * i], vectors[2 * i + 1]), odd = odd_lanes(vectors[2 * i], vectors[2 * i + 1]);
+            vi32 even = even_lanes(vectors[2 * i], vectors[2 * i + 1]),
+                 odd = odd_lanes(vectors[2 * i], vectors[2 * i + 1]);
             vectors[i] = take_largest ? larger_ints(even, odd) : (vi32)((vu32)even + (vu32)odd);
         }
     }
@@ -20,8 +21,8 @@ INLINE vf32 peaks_of(const float *values, int count, int length) {
     for (int run = 0; run < LANES; run++) {
         vi32 peak = {0};
         if (run < count) {
-            UNROLL for (int i = 0; i < length; i += LANES)
-                peak = larger_ints(peak, (vi32)(load_words(values + run * length + i) & 0x7fffffff));
+            UNROLL for (int i = 0; i < length; i += LANES) peak =
+                larger_ints(peak, (vi32)(load_words(values + run * length + i) & 0x7fffffff));
         }
         peaks[run] = peak;
     }
@@ -57,8 +58,8 @@ INLINE void quantise(format f, const float *values, int blocks, uint8_t *out) {
         store_words(totals, (vu32)fold(sums, false) * (uint32_t)(f.has_minimum ? 1 : -f.zero));
         for (int i = 0; i < count; i++) {
             unsigned b = (unsigned)(first + i) / groups, group = (unsigned)(first + i) % groups;
-            int size = f.has_minimum ? 2 : 4;
-            memcpy(out + b * stride + input_sums_at(f) + group * size, &totals[i], size);
+            int size = f.has_minimum ? 2 : 4, slot = f.has_minimum ? minimum_slot(group) : (int)group;
+            memcpy(out + b * stride + input_sums_at(f) + slot * size, &totals[i], size);
         }
     }
 }
@@ -82,12 +83,13 @@ INLINE void prepare_as(format f, const float *input, int columns, rms_norm norm,
     for (int first = 0; first < columns; first += LANES * f.values) {
         int count = MIN(LANES * f.values, columns - first);
         if (norm.weight) normalise(input + first, count, norm.weight + first, factor, normalised);
-        quantise(f, norm.weight ? normalised : input + first, count / f.values, out + first / f.values * input_block_bytes(f));
+        quantise(f, norm.weight ? normalised : input + first, count / f.values,
+                 out + first / f.values * input_block_bytes(f));
     }
 }
 
 void TIERED(prepare)(uint32_t type, const float *input, int32_t columns, rms_norm norm, uint8_t *out) {
-#define X(name, ...) \
+#define X(name, ...)  \
     case TYPE_##name: \
         return prepare_as(format_of(TYPE_##name), input, columns, norm, out);
     SWITCH_ON_TYPE(ALL_TYPES);

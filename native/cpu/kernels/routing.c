@@ -11,11 +11,13 @@ static int index_of_largest(const float *scores, int count) {
         best = larger_ints(best, bits);
     }
     int64_t winner = INT64_MIN;
-    UNROLL for (int lane = 0; lane < LANES; lane++) winner = MAX(winner, best[lane] * (INT64_C(1) << 32) + (INT32_MAX - where[lane]));
+    UNROLL for (int lane = 0; lane < LANES; lane++) winner =
+        MAX(winner, best[lane] * (INT64_C(1) << 32) + (INT32_MAX - where[lane]));
     return INT32_MAX - (int)(winner & INT32_MAX);
 }
 
-void TIERED(choose_experts)(float *scores, int32_t count, int32_t used, bool normalize, int32_t *indexes, float *shares) {
+void TIERED(choose_experts)(float *scores, int32_t count, int32_t used, bool normalize, int32_t *indexes,
+                            float *shares) {
     float peak, total = exponentiate(scores, count, &peak), chosen = 0;
     for (int i = 0; i < count; i += LANES)
         store_words(scores + i, (load_words(scores + i) & 0x7fffffff) | (vu32)(lane_indexes() >= count - i));

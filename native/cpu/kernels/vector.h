@@ -28,23 +28,34 @@ typedef uint32_t vu32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint64_t vu64 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t vhalf __attribute__((vector_size(VECTOR_BYTES / 2))); /* LANES 16-bit values */
 
-#define DEFINE_ACCESS(name, type)              \
-    INLINE type load_##name(const void *at) {  \
-        type value;                            \
-        memcpy(&value, at, sizeof value);      \
-        return value;                          \
-    }                                          \
+#define DEFINE_ACCESS(name, type)             \
+    INLINE type load_##name(const void *at) { \
+        type value;                           \
+        memcpy(&value, at, sizeof value);     \
+        return value;                         \
+    }                                         \
     INLINE void store_##name(void *at, type value) { memcpy(at, &value, sizeof value); }
 DEFINE_ACCESS(floats, vf32)
 DEFINE_ACCESS(words, vu32)
 DEFINE_ACCESS(halves, vhalf)
 DEFINE_ACCESS(float, float)
 DEFINE_ACCESS(word, uint32_t)
+DEFINE_ACCESS(short, uint16_t)
 
 INLINE vf32 splat(float value) { return value - (vf32){0}; }
 INLINE vu32 splat_word(uint32_t value) { return value + (vu32){0}; }
 INLINE vf32 to_floats(vi32 values) { return __builtin_convertvector(values, vf32); }
 INLINE vf32 select_floats(vi32 mask, vf32 yes, vf32 no) { return (vf32)((mask & (vi32)yes) | (~mask & (vi32)no)); }
+
+/* LANES rows of bytes, as one pointer for every four rows. That is few enough to stay in registers. */
+typedef struct {
+    const uint8_t *fours[LANES / 4];
+    size_t stride, three_strides;
+} row_set;
+
+INLINE const uint8_t *row_in(const row_set *rows, int row) {
+    return rows->fours[row / 4] + (row % 4 == 3 ? rows->three_strides : row % 4 * rows->stride);
+}
 
 #include TIER_HEADER
 

@@ -6,6 +6,7 @@ enum {
     TILE_TOKENS = 3,
     NARROW_TILE_TOKENS = 4,
     NARROW_TOKENS = 8,
+    TRANSPOSED_WORDS = 4,
     ATTENTION_QUERIES = 6,
     ATTENTION_VECTORS = 2,
     BYTE_WEIGHT_BIAS = 0
@@ -55,11 +56,12 @@ INLINE int quads_per_dot(int bits) { return bits <= 5 ? 4 : bits == 6 ? 2 : 1; }
 
 INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
     sum += (vi32)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
-    __asm__("" : "+x"(sum)); /* or GCC regroups the additions, and spills their terms */
+    __asm__ volatile("" : "+x"(sum)); /* or GCC regroups the additions, and spills their terms */
     return sum;
 }
 
-INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits) {
+INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits, bool shared) {
+    (void)shared;
     __m256i pairs = _mm256_setzero_si256();
     UNROLL for (int i = 0; i < quads_per_dot(bits); i++) {
         __m256i w = (__m256i)weights[i], x = (__m256i)splat_word(load_word(inputs + 4 * i));
@@ -71,13 +73,14 @@ INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int 
     return dot_pairs(sum, (vu32)pairs, splat_word(0x00010001));
 }
 
-INLINE __m256i load_two_rows(const uint8_t *at, size_t step) {
-    return _mm256_loadu2_m128i((const void *)(at + step), (const void *)at);
+INLINE __m256i load_two_rows(const row_set *rows, int row, int at) {
+    return _mm256_loadu2_m128i((const void *)(row_in(rows, row + 4) + at), (const void *)(row_in(rows, row) + at));
 }
 
-INLINE void transpose_words(const uint8_t *rows, size_t stride, vu32 out[4]) {
-    __m256i a = load_two_rows(rows, 4 * stride), b = load_two_rows(rows + stride, 4 * stride);
-    __m256i c = load_two_rows(rows + 2 * stride, 4 * stride), d = load_two_rows(rows + 3 * stride, 4 * stride);
+INLINE void transpose_words(const row_set *rows, int at, int count, vu32 *out) {
+    (void)count;
+    __m256i a = load_two_rows(rows, 0, at), b = load_two_rows(rows, 1, at);
+    __m256i c = load_two_rows(rows, 2, at), d = load_two_rows(rows, 3, at);
     __m256i ab_low = _mm256_unpacklo_epi32(a, b), ab_high = _mm256_unpackhi_epi32(a, b);
     __m256i cd_low = _mm256_unpacklo_epi32(c, d), cd_high = _mm256_unpackhi_epi32(c, d);
     out[0] = (vu32)_mm256_unpacklo_epi64(ab_low, cd_low);

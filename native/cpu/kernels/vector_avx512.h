@@ -6,6 +6,7 @@ enum {
     TILE_TOKENS = 6,
     NARROW_TILE_TOKENS = 8,
     NARROW_TOKENS = 16,
+    TRANSPOSED_WORDS = 8,
     ATTENTION_QUERIES = 6, /* attention's register tile */
     ATTENTION_VECTORS = 4,
     BYTE_WEIGHT_BIAS = 128 /* the dot product wants unsigned weights */
@@ -42,10 +43,16 @@ INLINE float largest_lane(vf32 values) { return _mm512_reduce_max_ps(values); }
 INLINE int quads_per_dot(int bits) { return (void)bits, 1; }
 
 /* Adds to each lane its weights' four bytes times the four signed bytes at `inputs`, quad by quad.
- * GCC copies the accumulator around the intrinsic, hence the assembly. */
-INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits) {
+ * `shared` says that other panels use the same inputs. With the intrinsic, GCC copies the accumulator
+ * and lets all of a block's prefetches gather at its start; hence the volatile assembly. */
+INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits, bool shared) {
     (void)bits;
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights[0]), "v"(splat_word(load_word(inputs))));
+    if (shared)
+        __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights[0]), "v"(splat_word(load_word(inputs))));
+    else
+        __asm__ volatile("vpdpbusd %2%{1to16%}, %1, %0"
+                         : "+v"(sum)
+                         : "v"(weights[0]), "m"(*(const uint8_t (*)[4])inputs));
     return sum;
 }
 
@@ -55,21 +62,35 @@ INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
     return sum;
 }
 
-INLINE __m512i load_four_rows(const uint8_t *at, size_t step) {
-    __m512i rows = _mm512_castsi128_si512(_mm_loadu_si128((const void *)at));
-    rows = _mm512_inserti32x4(rows, _mm_loadu_si128((const void *)(at + step)), 1);
-    rows = _mm512_inserti32x4(rows, _mm_loadu_si128((const void *)(at + 2 * step)), 2);
-    return _mm512_inserti32x4(rows, _mm_loadu_si128((const void *)(at + 3 * step)), 3);
+/* `count` words from each of 16 / `count` rows: `row`, and every fourth after it. */
+INLINE __m512i load_rows(const row_set *rows, int row, int at, int count) {
+    if (count == 8)
+        return _mm512_inserti32x8(_mm512_castsi256_si512(_mm256_loadu_si256((const void *)(row_in(rows, row) + at))),
+                                  _mm256_loadu_si256((const void *)(row_in(rows, row + 4) + at)), 1);
+    __m512i all = _mm512_castsi128_si512(_mm_loadu_si128((const void *)(row_in(rows, row) + at)));
+    all = _mm512_inserti32x4(all, _mm_loadu_si128((const void *)(row_in(rows, row + 4) + at)), 1);
+    all = _mm512_inserti32x4(all, _mm_loadu_si128((const void *)(row_in(rows, row + 8) + at)), 2);
+    return _mm512_inserti32x4(all, _mm_loadu_si128((const void *)(row_in(rows, row + 12) + at)), 3);
 }
 
-/* out[i] = word i of each of LANES rows that lie `stride` bytes apart, for i below 4. */
-INLINE void transpose_words(const uint8_t *rows, size_t stride, vu32 out[4]) {
-    __m512i a = load_four_rows(rows, 4 * stride), b = load_four_rows(rows + stride, 4 * stride);
-    __m512i c = load_four_rows(rows + 2 * stride, 4 * stride), d = load_four_rows(rows + 3 * stride, 4 * stride);
+INLINE void transpose_quarters(const row_set *rows, int row, int at, int count, __m512i out[4]) {
+    __m512i a = load_rows(rows, row, at, count), b = load_rows(rows, row + 1, at, count);
+    __m512i c = load_rows(rows, row + 2, at, count), d = load_rows(rows, row + 3, at, count);
     __m512i ab_low = _mm512_unpacklo_epi32(a, b), ab_high = _mm512_unpackhi_epi32(a, b);
     __m512i cd_low = _mm512_unpacklo_epi32(c, d), cd_high = _mm512_unpackhi_epi32(c, d);
-    out[0] = (vu32)_mm512_unpacklo_epi64(ab_low, cd_low);
-    out[1] = (vu32)_mm512_unpackhi_epi64(ab_low, cd_low);
-    out[2] = (vu32)_mm512_unpacklo_epi64(ab_high, cd_high);
-    out[3] = (vu32)_mm512_unpackhi_epi64(ab_high, cd_high);
+    out[0] = _mm512_unpacklo_epi64(ab_low, cd_low);
+    out[1] = _mm512_unpackhi_epi64(ab_low, cd_low);
+    out[2] = _mm512_unpacklo_epi64(ab_high, cd_high);
+    out[3] = _mm512_unpackhi_epi64(ab_high, cd_high);
+}
+
+/* out[i] = the word at byte `at` + 4 i of each row, for i below `count`: 4 or TRANSPOSED_WORDS. */
+INLINE void transpose_words(const row_set *rows, int at, int count, vu32 *out) {
+    __m512i first[4], second[4];
+    transpose_quarters(rows, 0, at, count, first);
+    if (count == 8) transpose_quarters(rows, 8, at, count, second);
+    UNROLL for (int i = 0; i < 4; i++) {
+        out[i] = (vu32)(count == 8 ? _mm512_shuffle_i32x4(first[i], second[i], 0x88) : first[i]);
+        if (count == 8) out[i + 4] = (vu32)_mm512_shuffle_i32x4(first[i], second[i], 0xdd);
+    }
 }

@@ -3,8 +3,9 @@
 enum {
     TILE_PANELS = 2,
     TILE_TOKENS = 2,
-    NARROW_TILE_TOKENS = 2,
-    NARROW_TOKENS = 2,
+    NARROW_TILE_TOKENS = 1,
+    NARROW_TOKENS = 1,
+    TRANSPOSED_WORDS = 4,
     ATTENTION_QUERIES = 6,
     ATTENTION_VECTORS = 2,
     BYTE_WEIGHT_BIAS = 0
@@ -71,7 +72,8 @@ INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
     return sum + low_shorts(weights) * low_shorts(inputs) + ((vi32)weights >> 16) * ((vi32)inputs >> 16);
 }
 
-INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits) {
+INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits, bool shared) {
+    (void)shared;
     vi16 pairs = {0};
     UNROLL for (int i = 0; i < quads_per_dot(bits); i++) {
         vu32 x = splat_word(load_word(inputs + 4 * i));
@@ -80,9 +82,10 @@ INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int 
     return sum + low_shorts((vu32)pairs) + ((vi32)pairs >> 16);
 }
 
-INLINE void transpose_words(const uint8_t *rows, size_t stride, vu32 out[4]) {
-    vi32 a = (vi32)load_words(rows), b = (vi32)load_words(rows + stride);
-    vi32 c = (vi32)load_words(rows + 2 * stride), d = (vi32)load_words(rows + 3 * stride);
+INLINE void transpose_words(const row_set *rows, int at, int count, vu32 *out) {
+    (void)count;
+    vi32 a = (vi32)load_words(row_in(rows, 0) + at), b = (vi32)load_words(row_in(rows, 1) + at);
+    vi32 c = (vi32)load_words(row_in(rows, 2) + at), d = (vi32)load_words(row_in(rows, 3) + at);
     out[0] = (vu32)even_lanes(even_lanes(a, b), even_lanes(c, d));
     out[1] = (vu32)even_lanes(odd_lanes(a, b), odd_lanes(c, d));
     out[2] = (vu32)odd_lanes(even_lanes(a, b), even_lanes(c, d));
