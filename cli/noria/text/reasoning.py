@@ -54,6 +54,8 @@ class ReasoningSplitter:
         self._held = ""
 
     def push(self, text: str) -> list[Piece]:
+        if self._answering:
+            return [Piece(text, Kind.ANSWER)] if text else []
         pieces = []
         text, self._held = self._held + text, ""
         while text and not self._answering:

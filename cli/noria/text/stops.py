@@ -33,6 +33,8 @@ class StopStrings:
     def push(self, text: str) -> str:
         if self.stopped:
             return ""
+        if not self.stops:
+            return text
         clear, stop, rest = scan(self._held + text, self.stops)
         self.stopped = stop is not None
         self._held = "" if self.stopped else rest
