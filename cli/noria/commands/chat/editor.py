@@ -106,7 +106,7 @@ class Editor:
             self._output.enable_cpr = False  # nothing here needs the cursor's row, and some terminals never tell it
         self._session: PromptSession[str] = PromptSession(
             [("class:prompt", "> ")],
-            placeholder=[("class:hint", "Send a message (/help for commands)")],
+            placeholder=lambda: [] if get_app().is_done else [("class:hint", "Send a message (/help for commands)")],
             prompt_continuation="  ",
             history=_history(console),
             completer=_SlashCompleter(),
