@@ -11,7 +11,12 @@ import pytest
 import tiny_vocabulary
 from noria.commands.flags import REFUSED, exact_arguments
 from noria.commands.values import size, split_list
+from noria.engine import machine
+from noria.engine.loading import draw_up
+from noria.engine.plan import PlanRequest
+from noria.engine.runtime import Repack, Settings
 from noria.errors import UsageError
+from noria.files.gguf_reader import ModelFile
 from tiny_models import write_gguf
 
 TEXT = "Hello world, the quick brown fox is in the garden and the dog is asleep. " * 3
@@ -213,6 +218,13 @@ def test_bench_measures_every_combination(noria, model):
     assert all(len(row["samples_ts"]) == 2 and row["avg_ts"] == sum(row["samples_ts"]) / 2 for row in rows)
     assert len(list(csv.DictReader(noria(*arguments, "-o", "csv", "-b", "4,8").stdout.splitlines()))) == 12
     assert all(word in noria(*arguments).stdout for word in ("GB/s", "tg4 @ d70"))
+
+
+@pytest.mark.parametrize(("free", "repack"), [(1 << 40, Repack.AUTO), (1 << 20, Repack.OFF)])
+def test_weights_beyond_memory_are_not_copied(tiny_gguf, monkeypatch, free, repack):
+    monkeypatch.setattr(machine, "available_memory", lambda: free)
+    blueprint = draw_up(ModelFile.open(tiny_gguf("llama")), PlanRequest(), Settings(), "cpu", None, print)
+    assert blueprint.settings.repack is repack
 
 
 def test_info_shows_the_plan_and_the_program(noria, tiny_gguf):

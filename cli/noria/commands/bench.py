@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from noria.commands.console import Console
@@ -75,11 +75,14 @@ def _measure(
     from noria.commands.interrupts import cancel_on_interrupt
     from noria.commands.reports import profile_table, streaming_summary
     from noria.engine.benchmark import Benchmark
+    from noria.engine.runtime import Repack
 
     model, machine, streaming = groups
     context = max(trial.n_depth + trial.n_tokens for trial in trials)
     file = opening.open_file(model, console)
     blueprint = opening.plan(file, machine, streaming, console, context=context, profile=profile)
+    if blueprint.settings.repack is Repack.AUTO:  # the layout that a long run ends up with, and no packing in a test
+        blueprint = replace(blueprint, settings=replace(blueprint.settings, repack=Repack.ON))
     engine, _ = opening.load(blueprint, console, lambda: None)
     with engine.runtime as runtime, cancel_on_interrupt(runtime.control):
         benchmark = Benchmark(engine.scheduler, engine.new_sequence())
@@ -160,7 +163,7 @@ def bench(
     """Measure prefill (pp) and decode (tg) speed on random tokens, as llama-bench does.
 
     -p, -n, -d and the model, machine and streaming options take comma lists and ranges (1-4, 0-64+16, 1-16*2).
-    Every combination is measured.
+    Every combination is measured. With --repack auto, weights that fit are repacked before the timing starts.
     """
     console, trials = Console(report.quiet, report.verbose), _trials(tests)
     varied = _varied(machines) + _varied(streamings)

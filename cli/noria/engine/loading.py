@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from noria.engine.devices import select_gpu
 from noria.engine.pages import PagedSequence, PagePool
 from noria.engine.plan import MemoryPlan, PlanRequest, plan_memory
 from noria.engine.program import Place, Program
-from noria.engine.runtime import Control, Runtime, Settings
+from noria.engine.runtime import Control, Repack, Runtime, Settings
 from noria.engine.scheduler import Scheduler
 from noria.errors import Cancelled
 from noria.files.gguf_reader import ModelFile
@@ -41,6 +41,8 @@ def draw_up(
     plan = plan_memory(program, request, gpu)
     for notice in plan.notices:
         notify(notice)
+    if settings.repack is Repack.AUTO and plan.host.spare + plan.host.state < 0:
+        settings = replace(settings, repack=Repack.OFF)  # the system can drop mapped weights, but not a copy of them
     return Blueprint(file, program, plan, plan.apply(settings))
 
 
