@@ -222,7 +222,7 @@ def test_bench_measures_every_combination(noria, model):
 
 @pytest.mark.parametrize(("free", "repack"), [(1 << 40, Repack.AUTO), (1 << 20, Repack.OFF)])
 def test_weights_beyond_memory_are_not_copied(tiny_gguf, monkeypatch, free, repack):
-    monkeypatch.setattr(machine, "available_memory", lambda: free)
+    monkeypatch.setattr(machine, "available_memory", lambda *_: free)
     blueprint = draw_up(ModelFile.open(tiny_gguf("llama")), PlanRequest(), Settings(), "cpu", None, print)
     assert blueprint.settings.repack is repack
 
