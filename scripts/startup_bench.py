@@ -6,7 +6,7 @@
     scripts/startup_bench.py resume -m FILE                                a long prompt, computed and restored
 
 Commands alternate, and each figure is a median. The peer gets `-m FILE -t N -n 1 -p TEXT`, where TEXT is the prompt
-as the chat template renders it.
+as the chat template renders it. Other options, such as `--repack on`, are passed on to every command.
 """
 
 import argparse
@@ -92,7 +92,7 @@ def decode(model: list[str], options: argparse.Namespace) -> None:
 
 
 def resume(model: list[str], options: argparse.Namespace) -> None:
-    words = random.Random(0).choices(STORY.lower().strip(".").split()[:5], k=options.tokens or 4000)
+    words = random.Random(0).choices(STORY.lower().split()[:5], k=options.tokens or 4000)  # a token each
     with tempfile.TemporaryDirectory() as folder:
         command = [*NORIA, *model, "-p", " ".join(words), "-n", "8", "-s", "1", "--json", "--logprobs", "0"]
         command += ["--prompt-cache", f"{folder}/prompt.state"]
@@ -114,8 +114,8 @@ def main() -> None:
     parser.add_argument("-n", "--tokens", type=int, help="to decode (default: 128) or to resume (default: 4000)")
     parser.add_argument("--peer", action="append", default=[], help="a llama-cli-like command; repeatable")
     parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    tests[options.test](["-m", options.model, "-t", str(options.threads)], options)
+    options, passed_on = parser.parse_known_args()
+    tests[options.test](["-m", options.model, "-t", str(options.threads), *passed_on], options)
 
 
 if __name__ == "__main__":
