@@ -54,7 +54,8 @@ void TIERED(store_head)(uint8_t *head_page, int32_t slot, const float *key, cons
         store_halves(halves + i, to_halves(load_some(key + i, size - i)));
         store_halves(values + i, to_halves(load_some(value + i, size - i)));
     }
-    for (int i = 0; i < size; i += 8) UNROLL for (int j = 0; j < 8; j++) keys[(i + j) * LANES] = halves[i + j];
+    for (int i = 0; i < size; i += 8)
+        UNROLLED_FOR (int j = 0; j < 8; j++) keys[(i + j) * LANES] = halves[i + j];
 }
 
 /* out[r][c] (+)= sum over k of rows[r][k] * halves[k * step + c * vector_step], in order of k. */
@@ -72,25 +73,25 @@ typedef struct {
 INLINE void half_tile(const half_product *p, int n_rows, int n_vectors) {
     vf32 sums[ATTENTION_QUERIES][ATTENTION_VECTORS];
     const float *rows[ATTENTION_QUERIES];
-    UNROLL for (int r = 0; r < n_rows; r++) {
+    UNROLLED_FOR (int r = 0; r < n_rows; r++) {
         rows[r] = p->rows[r] + p->first;
-        UNROLL for (int c = 0; c < n_vectors; c++) sums[r][c] =
-            p->accumulate ? load_floats(p->out + r * p->out_stride + c * LANES) : splat(0);
+        UNROLLED_FOR (int c = 0; c < n_vectors; c++)
+            sums[r][c] = p->accumulate ? load_floats(p->out + r * p->out_stride + c * LANES) : splat(0);
     }
     const uint16_t *halves = p->halves;
     const uint8_t *ahead = p->ahead;
     const size_t step = p->step, vector_step = p->vector_step;
     for (int k = 0, depth = p->depth; k < depth; k++, halves += step, ahead += n_vectors * sizeof(vhalf)) {
         vf32 vectors[ATTENTION_VECTORS];
-        UNROLL for (int i = 0; i < n_vectors * (int)sizeof(vhalf); i += 64) __builtin_prefetch(ahead + i);
-        UNROLL for (int c = 0; c < n_vectors; c++) vectors[c] = widen(load_halves(halves + c * vector_step));
-        UNROLL for (int r = 0; r < n_rows; r++) UNROLL for (int c = 0; c < n_vectors; c++) sums[r][c] =
-            fused(splat(rows[r][k]), vectors[c], sums[r][c]);
+        UNROLLED_FOR (int i = 0; i < n_vectors * (int)sizeof(vhalf); i += 64) __builtin_prefetch(ahead + i);
+        UNROLLED_FOR (int c = 0; c < n_vectors; c++) vectors[c] = widen(load_halves(halves + c * vector_step));
+        UNROLLED_FOR (int r = 0; r < n_rows; r++)
+            UNROLLED_FOR (int c = 0; c < n_vectors; c++) sums[r][c] = fused(splat(rows[r][k]), vectors[c], sums[r][c]);
     }
     float *out = p->out;
     const size_t out_stride = p->out_stride;
-    UNROLL for (int r = 0; r < n_rows; r++) UNROLL for (int c = 0; c < n_vectors; c++)
-        store_floats(out + r * out_stride + c * LANES, sums[r][c]);
+    UNROLLED_FOR (int r = 0; r < n_rows; r++)
+        UNROLLED_FOR (int c = 0; c < n_vectors; c++) store_floats(out + r * out_stride + c * LANES, sums[r][c]);
 }
 
 INLINE void half_tile_of_rows(const half_product *p, int n_rows, int n_vectors) {

@@ -24,22 +24,23 @@ INLINE vu32 unpacked_vector(tile_block t, int index, int panel) {
     return load_words(t.weights + (index * TILE_PANELS + panel) * VECTOR_BYTES);
 }
 
-#define FOR_PANELS(p) UNROLL for (int p = 0; p < panels_in(tile); p++)
-#define FOR_TOKENS(t) UNROLL for (int t = 0; t < tile.tokens; t++)
+#define FOR_PANELS(p) UNROLLED_FOR (int p = 0; p < panels_in(tile); p++)
+#define FOR_TOKENS(t) UNROLLED_FOR (int t = 0; t < tile.tokens; t++)
 
-/* A packed block asks for its own size of memory ahead, evenly: a burst of requests would stall the
- * arithmetic, and then leave the memory idle. This is the share of step `step` of `steps`. */
-INLINE void fetch_evenly(tile_block tile, int step, int steps) {
+/* Each span of a packed block asks for its own size of memory ahead, evenly: a burst of requests would
+ * stall the arithmetic, and then leave the memory idle. This is the share of step `step` of `steps`. */
+INLINE void fetch_evenly(tile_block tile, int span, int step, int steps) {
     if (tile.unpacked) return;
-    const int lines = CEIL_DIV(packed_block_bytes(format_of(tile.type)), CACHE_LINE);
-    UNROLL for (int line = step * lines / steps; line < (step + 1) * lines / steps; line++)
-        __builtin_prefetch(tile.ahead.start + CACHE_LINE * line);
+    const format f = format_of(tile.type);
+    const int bytes = packed_block_bytes(f) / spans_in(f), lines = CEIL_DIV(bytes, CACHE_LINE);
+    UNROLLED_FOR (int line = step * lines / steps; line < (step + 1) * lines / steps; line++)
+        __builtin_prefetch(tile.ahead.start + span * bytes + CACHE_LINE * line);
 }
 
-/* An unpacked block asks for `ahead.step` bytes with each group. */
-INLINE void fetch_with_group(tile_block tile, int group) {
+/* Each span of an unpacked block asks for `ahead.step` bytes. */
+INLINE void fetch_with_span(tile_block tile, int span) {
     if (!tile.unpacked) return;
-    const uint8_t *start = tile.ahead.start + group * tile.ahead.step;
+    const uint8_t *start = tile.ahead.start + span * tile.ahead.step;
     int at = 0;
     do __builtin_prefetch(start + at, 0, 2);
     while ((at += CACHE_LINE) < tile.ahead.step);
@@ -49,9 +50,10 @@ INLINE void add_float_block(tile_block tile, const uint8_t *const *inputs, tile_
     tile_sums block_sums;
     FOR_TOKENS (t)
         FOR_PANELS (p) block_sums[t][p] = splat(0);
-    UNROLL for (int i = 0; i < format_of(tile.type).values; i++) {
+    fetch_with_span(tile, 0);
+    UNROLLED_FOR (int i = 0; i < SPAN_VALUES; i++) {
         vf32 weights[TILE_PANELS];
-        fetch_evenly(tile, i, format_of(tile.type).values);
+        fetch_evenly(tile, 0, i, SPAN_VALUES);
         FOR_PANELS (p)
             weights[p] = tile.unpacked ? (vf32)unpacked_vector(tile, i, p) : value_of(tile.type, packed_block(tile), i);
         FOR_TOKENS (t)
@@ -61,20 +63,20 @@ INLINE void add_float_block(tile_block tile, const uint8_t *const *inputs, tile_
         FOR_PANELS (p) sums[t][p] += block_sums[t][p];
 }
 
-/* sums += scale * (the group's dot product). A block of one group takes the input's scale here too. */
-INLINE void add_group(tile_block tile, int group, const uint8_t *const *inputs, tile_sums sums) {
+/* sums += scale * (the dot product of a span's group). A block of one group takes the input's scale here too. */
+INLINE void add_group(tile_block tile, int span, int part, const uint8_t *const *inputs, tile_sums sums) {
     const format f = format_of(tile.type);
-    const int quads = f.group / 4, run = quads_per_dot(f.bits);
+    const int quads = f.group / 4, run = quads_per_dot(f.bits), group = span * (SPAN_VALUES / f.group) + part;
     vi32 dots[MAX_TILE_TOKENS][TILE_PANELS];
     FOR_TOKENS (t)
         FOR_PANELS (p) dots[t][p] = (vi32)splat_word(f.zero ? load_word(inputs[t] + input_sums_at(f) + 4 * group) : 0);
-    UNROLL for (int first = 0; first < quads; first += run) {
+    UNROLLED_FOR (int first = 0; first < quads; first += run) {
         vu32 weights[TILE_PANELS][MAX_QUADS_PER_DOT];
-        fetch_evenly(tile, (group * quads + first) / run, f.values / 4 / run);
+        fetch_evenly(tile, span, (part * quads + first) / run, SPAN_QUADS / run);
         FOR_PANELS (p)
-            UNROLL for (int i = 0; i < run; i++) weights[p][i] =
-                tile.unpacked ? unpacked_vector(tile, unpacked_quad_at(f, group, first + i), p)
-                              : quad_of(tile.type, packed_block(tile), group * quads + first + i);
+            UNROLLED_FOR (int i = 0; i < run; i++)
+                weights[p][i] = tile.unpacked ? unpacked_vector(tile, unpacked_quad_at(f, group, first + i), p)
+                                              : quad_of(tile.type, packed_block(tile), span, part * quads + first + i);
         FOR_TOKENS (t)
             FOR_PANELS (p)
                 dots[t][p] =
@@ -91,32 +93,47 @@ INLINE void add_group(tile_block tile, int group, const uint8_t *const *inputs, 
         }
 }
 
+INLINE void add_span(tile_block tile, int span, const uint8_t *const *inputs, tile_sums sums) {
+    fetch_with_span(tile, span);
+    UNROLLED_FOR (int part = 0; part < SPAN_VALUES / format_of(tile.type).group; part++)
+        add_group(tile, span, part, inputs, sums);
+}
+
+INLINE vf32 negated_minimum_scale(tile_block tile, int panel) {
+    return tile.unpacked ? (vf32)unpacked_vector(tile, 0, panel) : -minimum_scale_of(tile.type, packed_block(tile));
+}
+
 INLINE void start_from_minimums(tile_block tile, const uint8_t *const *inputs, tile_sums sums) {
     const format f = format_of(tile.type);
     vi32 dots[MAX_TILE_TOKENS][TILE_PANELS];
     FOR_TOKENS (t)
         FOR_PANELS (p) dots[t][p] = (vi32){0};
-    UNROLL for (int pair = 0; pair < groups_in(f) / 2; pair++) {
+    UNROLLED_FOR (int pair = 0; pair < groups_in(f) / 2; pair++) {
         vu32 minimums[TILE_PANELS];
         FOR_PANELS (p)
-            minimums[p] =
-                tile.unpacked ? unpacked_vector(tile, 1 + pair, p) : minimum_pair_of(packed_block(tile), pair);
+            minimums[p] = tile.unpacked ? unpacked_vector(tile, 1 + pair, p)
+                                        : minimum_pair_of(tile.type, packed_block(tile), pair);
         FOR_TOKENS (t)
             FOR_PANELS (p)
                 dots[t][p] =
                     dot_pairs(dots[t][p], minimums[p], splat_word(load_word(inputs[t] + input_sums_at(f) + 4 * pair)));
     }
     FOR_PANELS (p) {
-        vf32 scale = -(tile.unpacked ? (vf32)unpacked_vector(tile, 0, p) : minimum_scale_of(packed_block(tile)));
+        vf32 scale = negated_minimum_scale(tile, p);
         FOR_TOKENS (t) sums[t][p] = to_floats(dots[t][p]) * scale;
     }
 }
 
 INLINE void add_block(tile_block tile, const uint8_t *const *inputs, tile_sums sums) {
     const format f = format_of(tile.type);
-    if (groups_in(f) <= 1) {
-        fetch_with_group(tile, 0);
-        return f.group ? add_group(tile, 0, inputs, sums) : add_float_block(tile, inputs, sums);
+    if (!f.group) return add_float_block(tile, inputs, sums);
+    if (groups_in(f) == 1) {
+        if (f.has_minimum)
+            FOR_PANELS (p) {
+                vf32 scale = negated_minimum_scale(tile, p);
+                FOR_TOKENS (t) sums[t][p] = fused(scale, splat(load_float(inputs[t] + input_sums_at(f))), sums[t][p]);
+            }
+        return add_span(tile, 0, inputs, sums);
     }
     tile_sums block_sums;
     if (f.has_minimum)
@@ -124,14 +141,11 @@ INLINE void add_block(tile_block tile, const uint8_t *const *inputs, tile_sums s
     else
         FOR_TOKENS (t)
             FOR_PANELS (p) block_sums[t][p] = splat(0);
-    if (tile.unpacked) {
-        _Pragma("GCC unroll 1") for (int group = 0; group < groups_in(f); group++) {
-            fetch_with_group(tile, group);
-            add_group(tile, group, inputs, block_sums);
-        }
-    } else {
-        UNROLL for (int group = 0; group < groups_in(f); group++) add_group(tile, group, inputs, block_sums);
-    }
+    /* Unrolling makes the shifts constant. That pays only where unpacking is most of the work. */
+    if (!tile.unpacked && tile.tokens == 1 && !f.from_grid)
+        UNROLLED_FOR (int span = 0; span < spans_in(f); span++) add_span(tile, span, inputs, block_sums);
+    else
+        ROLLED_FOR (int span = 0; span < spans_in(f); span++) add_span(tile, span, inputs, block_sums);
     FOR_TOKENS (t)
         FOR_PANELS (p)
             sums[t][p] = fused(block_sums[t][p], splat(load_float(inputs[t] + input_scale_at(f))), sums[t][p]);

@@ -50,9 +50,8 @@ static void multiply_narrow(const product *p, int first_row, int end_row) {
         token_sums sums[2][NARROW_TOKENS];
         for (int i = 0; i < parts_of(p); i++) {
             panels[i].rows = rows;
-            for (int token = 0; token < p->n_tokens; token += NARROW_TILE_TOKENS)
-                TIERED(narrow_kernels)
-                [p->parts[i].weights.type](&panels[i], inputs[i] + token, p->n_tokens - token, sums[i] + token);
+            for (int token = 0; token < p->n_tokens; token += NARROW_TILE_TOKENS) TIERED(narrow_kernels)
+            [p->parts[i].weights.type](&panels[i], inputs[i] + token, p->n_tokens - token, sums[i] + token);
             panels[i].data += LANES * panels[i].row_bytes;
         }
         finish(p, sums[0], sums[1], 0, p->n_tokens, row, rows);
@@ -89,10 +88,9 @@ static void multiply_strip(const product *p, int first_token, int tokens, int fi
         s->format = format_of(m->type);
         for (int j = 0; j < TILE_PANELS; j++)
             s->panels[j] = panel_of(m, first_row + (j * LANES < rows ? j * LANES : 0));
-        int strip_bytes = STRIP_ROWS * (int)s->panels[0].row_bytes,
-            groups = CEIL_DIV(columns, s->format.group ? s->format.group : s->format.values);
+        int strip_bytes = STRIP_ROWS * (int)s->panels[0].row_bytes, spans = CEIL_DIV(columns, SPAN_VALUES);
         s->slab.ahead =
-            (lookahead){next && !i ? next : s->panels[0].data + strip_bytes, CEIL_DIV(strip_bytes, tiles * groups)};
+            (lookahead){next && !i ? next : s->panels[0].data + strip_bytes, CEIL_DIV(strip_bytes, tiles * spans)};
     }
     for (int column = 0; column < columns; column += SLAB_COLUMNS) {
         int end_column = MIN(columns, column + SLAB_COLUMNS);
@@ -100,11 +98,10 @@ static void multiply_strip(const product *p, int first_token, int tokens, int fi
         for (int token = 0; token < tokens; token += TILE_TOKENS) {
             int count = MIN(TILE_TOKENS, tokens - token);
             for (int t = 0; t < count && end_column == columns; t++)
-                UNROLL for (int i = 0; i < STRIP_ROWS; i += CACHE_LINE / 4)
+                UNROLLED_FOR (int i = 0; i < STRIP_ROWS; i += CACHE_LINE / 4)
                     __builtin_prefetch(output_of(p, first_token + token + t) + first_row + i, 1);
-            for (int i = 0; i < parts_of(p); i++)
-                TIERED(wide_kernels)
-                [strips[i].type](&strips[i].slab, scratch->inputs[i] + token, count, scratch->sums[i] + token);
+            for (int i = 0; i < parts_of(p); i++) TIERED(wide_kernels)
+            [strips[i].type](&strips[i].slab, scratch->inputs[i] + token, count, scratch->sums[i] + token);
             if (end_column == columns)
                 finish(p, scratch->sums[0] + token, scratch->sums[1] + token, first_token + token, count, first_row,
                        rows);

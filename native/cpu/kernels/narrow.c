@@ -11,13 +11,14 @@ INLINE void narrow_tile(uint32_t type, int tokens, const panel *p, const uint8_t
     tile_block tile = {type, false, tokens, NULL, ahead};
     _Alignas(VECTOR_BYTES) uint8_t buffer[MAX_CHUNK_BYTES];
     const uint8_t *inputs[MAX_TILE_TOKENS];
+    const int spacing = block_spacing(f, p);
     tile_sums sums;
     FOR_TOKENS (t) inputs[t] = rows[t], sums[t][0] = splat(0);
     for (int column = 0; column < p->columns; column += CHUNK_COLUMNS) {
         tile.weights = packed_chunk(type, p, column, buffer);
         for (int b = blocks_in_chunk(f, p, column); b; b--) {
             add_block(tile, inputs, sums);
-            tile.weights += block_spacing(f, p);
+            tile.weights += spacing;
             tile.ahead.start += packed_block_bytes(f);
             FOR_TOKENS (t) inputs[t] += input_block_bytes(f);
         }

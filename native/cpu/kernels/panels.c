@@ -3,37 +3,42 @@
 
 /* The compiler must not see through these pointers, or it makes one for each row and spills them. */
 INLINE void hide_origins(row_set *rows) {
-    UNROLL for (int i = 0; i < LANES / 4; i++) __asm__ volatile("" : "+r"(rows->fours[i]));
+    UNROLLED_FOR (int i = 0; i < LANES / 4; i++) __asm__ volatile("" : "+r"(rows->fours[i]));
     __asm__ volatile("" : "+r"(rows->stride), "+r"(rows->three_strides));
 }
 
 /* Asks for every other line from `ahead`, so that memory is busy during this as during the arithmetic. */
 INLINE void pack_block(format f, row_set *rows, const uint8_t *ahead, uint8_t *out) {
-    const int words = words_in(f), start = f.half_at == 0 ? 2 : 0;
+    const int words = words_in(f), lone_bytes = f.bytes % 4, start = f.lone_first ? lone_bytes : 0;
     const int widest = words < TRANSPOSED_WORDS ? 4 : TRANSPOSED_WORDS;
-    UNROLL for (int next = 0; next < words; next += widest) {
+    UNROLLED_FOR (int next = 0; next < words; next += widest) {
         int count = words - next > 4 ? widest : 4, first = MIN(next, words - count);
         vu32 transposed[TRANSPOSED_WORDS];
-        UNROLL for (int i = 0; i < count * VECTOR_BYTES; i += 2 * CACHE_LINE)
+        UNROLLED_FOR (int i = 0; i < count * VECTOR_BYTES; i += 2 * CACHE_LINE)
             __builtin_prefetch(ahead + next * VECTOR_BYTES + i);
         hide_origins(rows);
         transpose_words(rows, start + 4 * first, count, transposed);
-        UNROLL for (int i = next - first; i < count; i++) store_words(out + (first + i) * VECTOR_BYTES, transposed[i]);
+        UNROLLED_FOR (int i = next - first; i < count; i++)
+            store_words(out + (first + i) * VECTOR_BYTES, transposed[i]);
     }
-    if (f.half_at == NO_HALF) return;
+    if (!lone_bytes) return;
     hide_origins(rows);
     vu32 four[4];
     transpose_words(rows, start ? 0 : f.bytes - 16, 4, four);
-    store_halves(out + words * VECTOR_BYTES, low_halves(start ? four[0] : four[3] >> 16));
+    vu32 lone = start ? four[0] : four[3] >> (32 - 8 * lone_bytes);
+    if (lone_bytes == 2)
+        store_halves(out + words * VECTOR_BYTES, low_halves(lone));
+    else
+        store_bytes(out + words * VECTOR_BYTES, (vi32)(lone << 24) >> 24);
 }
 
 INLINE void pack_blocks_as(format f, const uint8_t *data, size_t stride, int blocks, const uint8_t *ahead, uint8_t *out,
                            int spacing) {
     row_set rows = {.stride = stride, .three_strides = 3 * stride};
-    UNROLL for (int i = 0; i < LANES / 4; i++) rows.fours[i] = data + 4 * i * stride;
+    UNROLLED_FOR (int i = 0; i < LANES / 4; i++) rows.fours[i] = data + 4 * i * stride;
     for (; blocks; blocks--, ahead += packed_block_bytes(f), out += spacing) {
         pack_block(f, &rows, ahead, out);
-        UNROLL for (int i = 0; i < LANES / 4; i++) rows.fours[i] += f.bytes;
+        UNROLLED_FOR (int i = 0; i < LANES / 4; i++) rows.fours[i] += f.bytes;
     }
 }
 
@@ -56,22 +61,11 @@ static __attribute__((noinline)) void pack_edge(uint32_t type, const panel *p, s
     pack_blocks(type, padded, stride, blocks, padded, out, spacing);
 }
 
-INLINE void pack_chunk_as(uint32_t type, const panel *p, int column, uint8_t *out, int spacing) {
-    format f = format_of(type);
-    int blocks = blocks_in_chunk(f, p, column);
-    size_t offset = (size_t)(column / f.values) * (size_t)f.bytes;
-    if (p->rows == LANES && column + blocks * f.values <= p->columns)
+void TIERED(pack_chunk)(uint32_t type, const panel *p, size_t offset, int blocks, uint8_t *out, int spacing) {
+    if (p->rows == LANES && offset + (size_t)(blocks * format_of(type).bytes) <= p->row_bytes)
         pack_blocks(type, p->data + offset, p->row_bytes, blocks, next_panel(p) + LANES * offset, out, spacing);
     else
         pack_edge(type, p, offset, blocks, out, spacing);
-}
-
-void TIERED(pack_chunk)(uint32_t type, const panel *p, int column, uint8_t *out, int spacing) {
-#define X(name, ...)  \
-    case TYPE_##name: \
-        return pack_chunk_as(TYPE_##name, p, column, out, spacing);
-    SWITCH_ON_TYPE(ALL_TYPES);
-#undef X
 }
 
 size_t TIERED(panel_bytes)(uint32_t type, int32_t columns) {
@@ -79,29 +73,34 @@ size_t TIERED(panel_bytes)(uint32_t type, int32_t columns) {
 }
 
 void TIERED(pack)(const matrix *m, int32_t first_row, int32_t end_row, uint8_t *out) {
+    const format f = format_of(m->type);
     for (int row = first_row; row < end_row; row += LANES) {
         panel p = panel_of(m, row);
-        for (int column = 0; column < m->columns; column += CHUNK_COLUMNS)
-            TIERED(pack_chunk)(m->type, &p, column, out + row * p.row_bytes + LANES * row_bytes(m->type, column),
-                               packed_block_bytes(format_of(m->type)));
+        for (int column = 0; column < m->columns; column += CHUNK_COLUMNS) {
+            size_t offset = offset_of(f, column);
+            TIERED(pack_chunk)(m->type, &p, offset, blocks_in_chunk(f, &p, column),
+                               out + row * p.row_bytes + LANES * offset, packed_block_bytes(f));
+        }
     }
 }
 
 INLINE void unpack_block(uint32_t type, block b, vu32 *restrict out) {
     format f = format_of(type);
     if (!f.group) {
-        UNROLL for (int i = 0; i < f.values; i++) out[i * TILE_PANELS] = (vu32)value_of(type, b, i);
+        UNROLLED_FOR (int i = 0; i < f.values; i++) out[i * TILE_PANELS] = (vu32)value_of(type, b, i);
         return;
     }
     if (f.has_minimum) {
-        out[0] = (vu32)minimum_scale_of(b);
-        UNROLL for (int pair = 0; pair < groups_in(f) / 2; pair++) out[(1 + pair) * TILE_PANELS] =
-            minimum_pair_of(b, pair);
+        out[0] = (vu32)-minimum_scale_of(type, b);
+        UNROLLED_FOR (int pair = 0; pair < groups_in(f) / 2; pair++)
+            out[(1 + pair) * TILE_PANELS] = minimum_pair_of(type, b, pair);
     }
-    UNROLL for (int group = 0; group < groups_in(f); group++) {
-        UNROLL for (int i = 0; i < f.group / 4; i++) out[unpacked_quad_at(f, group, i) * TILE_PANELS] =
-            quad_of(type, b, group * f.group / 4 + i);
-        out[unpacked_scale_at(f, group) * TILE_PANELS] = (vu32)scale_of(type, b, group);
+    const int parts = SPAN_VALUES / f.group, quads = f.group / 4;
+    ROLLED_FOR (int span = 0; span < spans_in(f); span++) {
+        UNROLLED_FOR (int i = 0; i < SPAN_QUADS; i++)
+            out[unpacked_quad_at(f, span * parts + i / quads, i % quads) * TILE_PANELS] = quad_of(type, b, span, i);
+        UNROLLED_FOR (int part = 0; part < parts; part++)
+            out[unpacked_scale_at(f, span * parts + part) * TILE_PANELS] = (vu32)scale_of(type, b, span * parts + part);
     }
 }
 
@@ -133,15 +132,16 @@ static void read_lane(format f, const vu32 *unpacked, int lane, float scale, int
     if (!f.group)
         for (int i = 0; i < count; i++) out[i] = ((vf32)unpacked[i * TILE_PANELS])[lane] * scale;
     for (int group = 0; group < groups_in(f); group++) {
-        float step = ((vf32)unpacked[unpacked_scale_at(f, group) * TILE_PANELS])[lane], minimum = 0;
-        if (f.has_minimum) {
+        float step = ((vf32)unpacked[unpacked_scale_at(f, group) * TILE_PANELS])[lane];
+        float offset = f.has_minimum ? ((vf32)unpacked[0])[lane] : 0;
+        if (has_group_minimums(f)) {
             uint32_t pair = unpacked[(1 + minimum_slot(group) / 2) * TILE_PANELS][lane];
-            minimum = ((vf32)unpacked[0])[lane] * (float)(pair >> minimum_slot(group) % 2 * 16 & 0xffff);
+            offset *= (float)(pair >> minimum_slot(group) % 2 * 16 & 0xffff);
         }
         for (int quad = 0; quad < f.group / 4; quad++) {
             uint32_t bytes = unpacked[unpacked_quad_at(f, group, quad) * TILE_PANELS][lane];
-            UNROLL for (int i = 0; i < 4; i++) *out++ =
-                (step * (float)(int8_t)((bytes >> 8 * i) - (uint32_t)f.zero) - minimum) * scale;
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                *out++ = (step * (float)(int8_t)((bytes >> 8 * i) - (uint32_t)f.zero) + offset) * scale;
         }
     }
 }

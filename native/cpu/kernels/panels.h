@@ -22,12 +22,13 @@ INLINE panel panel_of(const matrix *m, int first_row) {
 
 INLINE const uint8_t *next_panel(const panel *p) { return p->data + LANES * p->row_bytes; }
 
-/* Packs a file-layout panel's chunk that starts at `column`, with its blocks `spacing` bytes apart.
+/* Packs some blocks of a file-layout panel, from `offset` in each row, `spacing` bytes apart.
  * Missing rows and columns read as zero. */
-void TIERED(pack_chunk)(uint32_t type, const panel *p, int column, uint8_t *out, int spacing);
+void TIERED(pack_chunk)(uint32_t type, const panel *p, size_t offset, int blocks, uint8_t *out, int spacing);
 /* Unpacks a chunk of a panel in either layout. Its vectors land TILE_PANELS apart. */
 void TIERED(unpack_chunk)(uint32_t type, const panel *p, int column, vu32 *out);
 
+INLINE size_t offset_of(format f, int column) { return (size_t)(column / f.values) * (size_t)f.bytes; }
 INLINE int blocks_in_chunk(format f, const panel *p, int column) {
     return CEIL_DIV(MIN(CHUNK_COLUMNS, p->columns - column), f.values);
 }
@@ -40,8 +41,8 @@ INLINE int block_spacing(format f, const panel *p) {
 /* The chunk in the packed layout: where it lies, or else in `buffer`. */
 INLINE const uint8_t *packed_chunk(uint32_t type, const panel *p, int column, uint8_t *buffer) {
     format f = format_of(type);
-    if (p->packed) return p->data + (size_t)(column / f.values) * packed_block_bytes(f);
-    TIERED(pack_chunk)(type, p, column, buffer, block_spacing(f, p));
+    if (p->packed) return p->data + LANES * offset_of(f, column);
+    TIERED(pack_chunk)(type, p, offset_of(f, column), blocks_in_chunk(f, p, column), buffer, block_spacing(f, p));
     return buffer;
 }
 

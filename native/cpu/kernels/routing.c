@@ -11,8 +11,8 @@ static int index_of_largest(const float *scores, int count) {
         best = larger_ints(best, bits);
     }
     int64_t winner = INT64_MIN;
-    UNROLL for (int lane = 0; lane < LANES; lane++) winner =
-        MAX(winner, best[lane] * (INT64_C(1) << 32) + (INT32_MAX - where[lane]));
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++)
+        winner = MAX(winner, best[lane] * (INT64_C(1) << 32) + (INT32_MAX - where[lane]));
     return INT32_MAX - (int)(winner & INT32_MAX);
 }
 

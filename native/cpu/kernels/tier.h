@@ -9,9 +9,10 @@
 #define JOIN(name, tier) JOIN_NOW(name, tier)
 #define TIERED(name) JOIN(name, TIER)
 
-#define TIER_FUNCTIONS(X)                                                                                        \
-    X(prepared_bytes)                                                                                            \
-    X(prepare) X(multiply) X(panel_bytes) X(pack) X(read_row) X(add_scaled) X(choose_experts) X(head_page_bytes) \
+#define TIER_FUNCTIONS(X)                                                                             \
+    X(prepared_bytes)                                                                                 \
+    X(prepare)                                                                                        \
+    X(multiply) X(panel_bytes) X(pack) X(read_row) X(add_scaled) X(choose_experts) X(head_page_bytes) \
         X(transform_head) X(store_head) X(attend) X(partial_floats) X(attend_span) X(merge_spans)
 
 #define X(name) __typeof__(*((cpu_kernels *)0)->name) TIERED(name);
@@ -23,7 +24,7 @@ INLINE float inverse_rms(const float *values, int count, float epsilon) {
     vf32 sums[4] = {0};
     int i = 0;
     for (; i + 4 * LANES <= count; i += 4 * LANES) {
-        UNROLL for (int j = 0; j < 4; j++) {
+        UNROLLED_FOR (int j = 0; j < 4; j++) {
             vf32 x = load_floats(values + i + j * LANES);
             sums[j] = fused(x, x, sums[j]);
         }

@@ -24,7 +24,7 @@ typedef struct {
 /* Memory to ask for while a tile is computed. */
 typedef struct {
     const uint8_t *start;
-    int step; /* the bytes for each group of a wide tile */
+    int step; /* the bytes for each span of a wide tile */
 } lookahead;
 
 typedef struct {

@@ -8,7 +8,8 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 64")
+#define UNROLLED_FOR _Pragma("GCC unroll 64") for
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 #if defined(__AVX512VNNI__)
 #define LANES 16
@@ -26,6 +27,8 @@ typedef float vf32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t vi32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint64_t vu64 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int8_t vi8 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int8_t byte_table __attribute__((vector_size(16)));
 typedef uint16_t vhalf __attribute__((vector_size(VECTOR_BYTES / 2))); /* LANES 16-bit values */
 
 #define DEFINE_ACCESS(name, type)             \
@@ -40,7 +43,6 @@ DEFINE_ACCESS(words, vu32)
 DEFINE_ACCESS(halves, vhalf)
 DEFINE_ACCESS(float, float)
 DEFINE_ACCESS(word, uint32_t)
-DEFINE_ACCESS(short, uint16_t)
 
 INLINE vf32 splat(float value) { return value - (vf32){0}; }
 INLINE vu32 splat_word(uint32_t value) { return value + (vu32){0}; }
@@ -55,6 +57,14 @@ typedef struct {
 
 INLINE const uint8_t *row_in(const row_set *rows, int row) {
     return rows->fours[row / 4] + (row % 4 == 3 ? rows->three_strides : row % 4 * rows->stride);
+}
+
+/* The four bits from `first_bit`, which is a multiple of four, each in its own byte. */
+INLINE uint32_t bit_masks(int first_bit) { return 0x08040201u << first_bit % 8; }
+/* The shuffle_bytes indexes that fill each lane with one of its bytes. */
+INLINE vu32 repeating_byte(int which) {
+    static const uint32_t lanes[] = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+    return (load_words(lanes) + (uint32_t)which) * 0x01010101;
 }
 
 #include TIER_HEADER

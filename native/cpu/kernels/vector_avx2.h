@@ -51,6 +51,25 @@ INLINE float largest_lane(vf32 values) {
     return _mm_max_ss(two, _mm_movehdup_ps(two))[0];
 }
 
+INLINE vu32 load_bytes(const void *at) { return (vu32)_mm256_cvtepu8_epi32(_mm_loadl_epi64(at)); }
+INLINE vu32 repeat_table(byte_table table) { return (vu32)_mm256_broadcastsi128_si256((__m128i)table); }
+INLINE vu32 shuffle_bytes(vu32 tables, vu32 indexes) {
+    return (vu32)_mm256_shuffle_epi8((__m256i)tables, (__m256i)indexes);
+}
+
+INLINE vu32 select_bytes(vu32 flags, int first_bit, vu32 yes, vu32 no) {
+    vi8 masks = (vi8)splat_word(bit_masks(first_bit)),
+        repeated = (vi8)shuffle_bytes(flags, repeating_byte(first_bit / 8));
+    return (vu32)_mm256_blendv_epi8((__m256i)no, (__m256i)yes, (__m256i)((repeated & masks) == masks));
+}
+
+INLINE vu32 look_up_pairs(const uint16_t *table, int size, vu32 pairs) {
+    (void)size;
+    vu32 low = (vu32)_mm256_i32gather_epi32((const int *)table, (__m256i)(pairs & 0xffff), 2);
+    vu32 high = (vu32)_mm256_i32gather_epi32((const int *)table, (__m256i)(pairs >> 16), 2);
+    return (vu32)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
+}
+
 /* As many as fit in 16-bit partial sums, and in the registers. */
 INLINE int quads_per_dot(int bits) { return bits <= 5 ? 4 : bits == 6 ? 2 : 1; }
 
@@ -63,7 +82,7 @@ INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
 INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits, bool shared) {
     (void)shared;
     __m256i pairs = _mm256_setzero_si256();
-    UNROLL for (int i = 0; i < quads_per_dot(bits); i++) {
+    UNROLLED_FOR (int i = 0; i < quads_per_dot(bits); i++) {
         __m256i w = (__m256i)weights[i], x = (__m256i)splat_word(load_word(inputs + 4 * i));
         /* Unsigned 8-bit weights could saturate, so those stay signed and lend their signs. */
         __m256i products =

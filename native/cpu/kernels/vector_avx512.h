@@ -39,6 +39,46 @@ INLINE vi32 odd_lanes(vi32 a, vi32 b) {
 INLINE float sum_lanes(vf32 values) { return _mm512_reduce_add_ps(values); }
 INLINE float largest_lane(vf32 values) { return _mm512_reduce_max_ps(values); }
 
+/* LANES bytes, one to a lane. */
+INLINE vu32 load_bytes(const void *at) { return (vu32)_mm512_cvtepu8_epi32(_mm_loadu_si128(at)); }
+/* The table in every sixteen bytes; and a look-up within each sixteen bytes. */
+INLINE vu32 repeat_table(byte_table table) { return (vu32)_mm512_broadcast_i32x4((__m128i)table); }
+INLINE vu32 shuffle_bytes(vu32 tables, vu32 indexes) {
+    return (vu32)_mm512_shuffle_epi8((__m512i)tables, (__m512i)indexes);
+}
+
+/* A lane's byte i comes from `yes` where its `flags` have bit first_bit + i set. */
+INLINE vu32 select_bytes(vu32 flags, int first_bit, vu32 yes, vu32 no) {
+    __m512i repeated = (__m512i)shuffle_bytes(flags, repeating_byte(first_bit / 8));
+    __mmask64 chosen = _mm512_test_epi8_mask(repeated, (__m512i)splat_word(bit_masks(first_bit)));
+    return (vu32)_mm512_mask_mov_epi8((__m512i)no, chosen, (__m512i)yes);
+}
+
+/* Replaces each 16-bit index with the table's entry. `size` is a power of two from 256. Word permutes
+ * cover 64 entries each, and beat gathers on all but the largest tables. */
+INLINE vu32 look_up_pairs(const uint16_t *table, int size, vu32 pairs) {
+    const __m512i indexes = (__m512i)pairs;
+    if (size > 1024) {
+        __m512i low = _mm512_i32gather_epi32((__m512i)(pairs & 0xffff), table, 2);
+        __m512i high = _mm512_i32gather_epi32((__m512i)(pairs >> 16), table, 2);
+        return ((vu32)low & 0xffff) | (vu32)high << 16;
+    }
+    const __m512i *parts = (const __m512i *)table;
+    const __m512i bit = _mm512_set1_epi16(64);
+    __mmask32 first = _mm512_testn_epi16_mask(indexes, bit), second = _mm512_test_epi16_mask(indexes, bit);
+    __m512i found[8];
+    UNROLLED_FOR (int i = 0; i < size / 128; i++) {
+        __m512i half_done = _mm512_mask2_permutex2var_epi16(parts[4 * i], indexes, first, parts[4 * i + 1]);
+        found[i] = _mm512_mask2_permutex2var_epi16(parts[4 * i + 2], half_done, second, parts[4 * i + 3]);
+    }
+    UNROLLED_FOR (int level = 0; level < 3; level++) {
+        __mmask32 upper = _mm512_test_epi16_mask(indexes, _mm512_set1_epi16((short)(128 << level)));
+        UNROLLED_FOR (int i = 0; i < size / 256 >> level; i++)
+            found[i] = _mm512_mask_mov_epi16(found[2 * i], upper, found[2 * i + 1]);
+    }
+    return (vu32)found[0];
+}
+
 /* How many quads of `bits`-bit weights one dot_quads call takes. */
 INLINE int quads_per_dot(int bits) { return (void)bits, 1; }
 
@@ -89,7 +129,7 @@ INLINE void transpose_words(const row_set *rows, int at, int count, vu32 *out) {
     __m512i first[4], second[4];
     transpose_quarters(rows, 0, at, count, first);
     if (count == 8) transpose_quarters(rows, 8, at, count, second);
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
         out[i] = (vu32)(count == 8 ? _mm512_shuffle_i32x4(first[i], second[i], 0x88) : first[i]);
         if (count == 8) out[i + 4] = (vu32)_mm512_shuffle_i32x4(first[i], second[i], 0xdd);
     }

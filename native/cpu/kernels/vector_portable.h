@@ -43,7 +43,7 @@ INLINE vhalf narrow(vf32 values) {
 }
 
 INLINE void store_bytes(void *at, vi32 values) {
-    UNROLL for (int i = 0; i < LANES; i++)((int8_t *)at)[i] = (int8_t)values[i];
+    UNROLLED_FOR (int i = 0; i < LANES; i++) ((int8_t *)at)[i] = (int8_t)values[i];
 }
 
 INLINE vf32 load_first(const float *at, int count) {
@@ -63,6 +63,36 @@ INLINE float largest_lane(vf32 values) {
     return two[0] > two[1] ? two[0] : two[1];
 }
 
+INLINE vu32 load_bytes(const uint8_t *at) { return (vu32){at[0], at[1], at[2], at[3]}; }
+INLINE vu32 repeat_table(byte_table table) { return (vu32)table; }
+
+/* Not inline: a type's kernels call these hundreds of times, and the build would take minutes. */
+#define SCALAR_LOOP static __attribute__((noinline, pure, unused))
+
+SCALAR_LOOP vu32 shuffle_bytes(vu32 table, vu32 indexes) {
+    uint8_t entries[16];
+    store_words(entries, table);
+    vu32 found = {0};
+    UNROLLED_FOR (int i = 0; i < 32; i += 8) {
+        vu32 at = indexes >> i & 15;
+        found |= (vu32){entries[at[0]], entries[at[1]], entries[at[2]], entries[at[3]]} << i;
+    }
+    return found;
+}
+
+SCALAR_LOOP vu32 look_up_pairs(const uint16_t *table, int size, vu32 pairs) {
+    (void)size;
+    vu16 found = (vu16)pairs;
+    UNROLLED_FOR (int i = 0; i < 2 * LANES; i++) found[i] = table[found[i]];
+    return (vu32)found;
+}
+
+INLINE vu32 select_bytes(vu32 flags, int first_bit, vu32 yes, vu32 no) {
+    vu32 twice = flags >> first_bit & 15;
+    twice |= twice << 8;
+    return (vu32)select_ints((vi32)((vi8)((twice | twice << 16) & bit_masks(0)) == 0), (vi32)no, (vi32)yes);
+}
+
 INLINE int quads_per_dot(int bits) { return bits <= 5 ? 4 : bits == 6 ? 2 : 1; }
 
 INLINE vi32 low_shorts(vu32 words) { return (vi32)(words << 16) >> 16; }
@@ -75,7 +105,7 @@ INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
 INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits, bool shared) {
     (void)shared;
     vi16 pairs = {0};
-    UNROLL for (int i = 0; i < quads_per_dot(bits); i++) {
+    UNROLLED_FOR (int i = 0; i < quads_per_dot(bits); i++) {
         vu32 x = splat_word(load_word(inputs + 4 * i));
         pairs += low_bytes(weights[i]) * low_bytes(x) + ((vi16)weights[i] >> 8) * ((vi16)x >> 8);
     }

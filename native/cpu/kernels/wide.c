@@ -18,7 +18,7 @@ INLINE void wide_tile(uint32_t type, int tokens, slab *s, const uint8_t *const *
     for (int b = s->blocks; b; b--) {
         add_block(tile, inputs, sums);
         tile.weights += unpacked_vectors(f) * TILE_PANELS * VECTOR_BYTES;
-        tile.ahead.start += tile.ahead.step * MAX(1, groups_in(f));
+        tile.ahead.start += tile.ahead.step * spans_in(f);
         FOR_TOKENS (t) inputs[t] += input_block_bytes(f);
     }
     if (sums != out)
