@@ -18,7 +18,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import LlamaFileType
@@ -40,7 +40,19 @@ def noria(command: str, model: Path, text: str, *options: str) -> Any:
     with tempfile.NamedTemporaryFile() as file:
         file.write(text.encode())
         file.flush()
-        arguments = [sys.executable, "-m", "noria", command, "-m", str(model), "-f", file.name, "--json", *options]
+        arguments = [
+            sys.executable,
+            "-m",
+            "noria",
+            command,
+            "-m",
+            str(model),
+            "-f",
+            file.name,
+            "--json",
+            "-q",
+            *options,
+        ]
         return json.loads(subprocess.run(arguments, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -75,15 +87,33 @@ def perplexity(model: Model, windows: list[list[int]]) -> float:
     return math.exp(np.mean(losses))
 
 
-def remembered_perplexity(package: str, weights: str, load: Callable[[], Model], windows: list[list[int]]) -> float:
-    """A reference takes far longer than Noria does, and changes only with its package, weights and text."""
-    key = json.dumps([package, importlib.metadata.version(package), weights, windows])
-    record = cache_folder("accuracy", xxh3_128_hexdigest(key.encode()))
-    if not record.exists():
-        value = perplexity(load(), windows)
-        with atomic_write(record) as partial:
-            partial.write_text(repr(value))
-    return float(record.read_text())
+class Reference(NamedTuple):
+    package: str
+    weights: str  # their fingerprint
+    tokenize: Callable[[str], list[int]]
+    load: Callable[[], Model]
+
+    def perplexity(self, windows: list[list[int]]) -> float:
+        """It takes far longer than Noria's, and changes only with the package, the weights and the text."""
+        key = json.dumps([self.package, importlib.metadata.version(self.package), self.weights, windows])
+        record = cache_folder("accuracy", xxh3_128_hexdigest(key.encode()))
+        if not record.exists():
+            value = perplexity(self.load(), windows)
+            with atomic_write(record) as partial:
+                partial.write_text(repr(value))
+        return float(record.read_text())
+
+
+def llama_cpp_reference(path: Path, context: int, threads: int) -> Reference:
+    from llama_cpp import Llama
+
+    vocabulary = Llama(str(path), vocab_only=True, verbose=False)
+    return Reference(
+        "llama-cpp-python",
+        fingerprint(path),
+        lambda text: list(vocabulary.tokenize(text.encode(), special=True)),
+        functools.partial(llama_cpp_model, path, context, threads),
+    )
 
 
 def checkpoint_fingerprint(checkpoint: str) -> str:
@@ -105,40 +135,41 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
-    from transformers import AutoTokenizer
+    # AutoTokenizer may build a tokenizer of its own: for SmolLM2 it drops tokenizer.json's splitting of digits.
+    from transformers import PreTrainedTokenizerFast
 
     options = parse_arguments()
     text = options.file.read_bytes().decode() if options.file else "".join(topics[name] for name in sorted(topics))
-    tokenizer = AutoTokenizer.from_pretrained(options.checkpoint)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(options.checkpoint)
     encoding = tokenizer(text, return_offsets_mapping=True, verbose=False)
     scored_text = text[: encoding.offset_mapping[: options.windows * options.context][-1][1]]
-    ids = tokenizer(scored_text, verbose=False).input_ids
-    bos = tokenizer.bos_token_id if tokenizer("").input_ids else None
-    windows = list(scoring.windows(ids, options.context, bos))
-    n_scored = sum(len(window) - 1 for window in windows)
+    transformers = Reference(
+        "transformers",
+        checkpoint_fingerprint(options.checkpoint),
+        lambda text: list(tokenizer(text, verbose=False).input_ids),
+        functools.partial(transformers_model, options.checkpoint, options.threads),
+    )
 
-    print(f"{len(encoding.input_ids)} token ids compared, {n_scored} tokens scored\n")
-    print("| File | Token ids | Noria | Reference | Difference | Within limit |\n|---|---|---|---|---|---|")
+    print("| File | Token ids | Scored | Noria | Reference | Difference | Within limit |\n" + "|---" * 7 + "|")
     passed = True
     for path in options.files:
-        same_ids = noria("tokenize", path, text)["ids"] == encoding.input_ids
-        ours = noria("perplexity", path, scored_text, "-c", str(options.context), "-t", str(options.threads))
-        if ours["tokens"] != n_scored:
-            sys.exit(f"{path}: Noria scored {ours['tokens']} tokens, and the reference {n_scored}")
         file_type = LlamaFileType(ModelFile.open(path).metadata.require("general.file_type", int))
-        if limit := TRANSFORMERS_LIMITS.get(file_type.name.partition("_")[2]):
-            name, weights = "transformers", checkpoint_fingerprint(options.checkpoint)
-            load = functools.partial(transformers_model, options.checkpoint, options.threads)
-            theirs = remembered_perplexity("transformers", weights, load, windows)
-            within = abs(ours["perplexity"] / theirs - 1) <= limit
-        else:
-            name, load = "llama.cpp", functools.partial(llama_cpp_model, path, options.context, options.threads)
-            theirs = remembered_perplexity("llama-cpp-python", fingerprint(path), load, windows)
-            within = ours["perplexity"] / theirs - 1 <= LLAMA_CPP_LIMIT
+        limit = TRANSFORMERS_LIMITS.get(file_type.name.partition("_")[2])
+        reference = transformers if limit else llama_cpp_reference(path, options.context, options.threads)
+        bos = next(iter(reference.tokenize("")), None)
+        windows = list(scoring.windows(reference.tokenize(scored_text), options.context, bos))
+        ours = noria("perplexity", path, scored_text, "-c", str(options.context), "-t", str(options.threads))
+        if ours["tokens"] != (n_scored := sum(len(window) - 1 for window in windows)):
+            sys.exit(f"{path}: Noria scored {ours['tokens']} tokens, and the reference {n_scored}")
+        ids = noria("tokenize", path, text)["ids"]
+        same_ids, theirs = ids == reference.tokenize(text), reference.perplexity(windows)
+        difference = ours["perplexity"] / theirs - 1
+        within = abs(difference) <= limit if limit else difference <= LLAMA_CPP_LIMIT
         passed &= same_ids and within
         print(
-            f"| {path.stem} | {'same' if same_ids else 'DIFFERENT'} | {ours['perplexity']:.4f} | {name} {theirs:.4f} "
-            f"| {ours['perplexity'] / theirs - 1:+.3%} | {'yes' if within else 'NO'} |",
+            f"| {path.stem} | {len(ids):,}, {'same' if same_ids else 'DIFFERENT'} | {n_scored:,} "
+            f"| {ours['perplexity']:.4f} | {reference.package} {theirs:.4f} | {difference:+.3%} "
+            f"| {'yes' if within else 'NO'} |",
             flush=True,
         )
     sys.exit(not passed)

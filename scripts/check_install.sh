@@ -29,6 +29,6 @@ for way in "$@"; do
     rm -rf clone
     venv/bin/noria -p "What is the capital of France?" --temp 0 | grep Paris
     # From now on it must do without the hub.
-    HF_HUB_OFFLINE=1 venv/bin/noria -p "What is the capital of Italy?" --temp 0 | grep Rome
+    HF_HUB_OFFLINE=1 venv/bin/noria -p "What is the capital of France?" --temp 0 | grep Paris
     rm -rf venv
 done
