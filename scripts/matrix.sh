@@ -9,6 +9,12 @@ export PYTHONPATH=$PWD/cli
 # Every GPU target compiles without a warning. Needs nvcc and hipcc, but no card.
 check_gpu_targets() { python build.py --folder .build/targets --strict --cuda all --rocm all; }
 
+# Every conformance test on every type, CPU tier, layout and emulated GPU.
+check_conformance() {
+    python build.py --strict
+    NORIA_TEST_FULL=1 python -m pytest -q -n auto tests/conformance
+}
+
 check_clang() {
     CC=clang python build.py --folder .build/clang --strict
     NORIA_LIB_DIR=.build/clang/lib NORIA_TEST_GPUS='' python -m pytest -q -n auto tests/conformance tests/test_encode.py
@@ -34,7 +40,7 @@ check_tiers() {
 
 check_install() { scripts/check_install.sh; }
 
-all=(gpu_targets clang memory threads tiers install)
+all=(gpu_targets conformance clang memory threads tiers install)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for name in "$@"; do
     [[ " ${all[*]} " = *" $name "* ]] || { echo "$name is not one of ${all[*]}" >&2 && exit 2; }

@@ -9,6 +9,8 @@ from noria.engine.program import PAGE_POSITIONS, Buffer, Embed, Place, Program, 
 from noria.engine.runtime import NARROW_ROWS, Repack, Runtime, Settings, Span, cpu_tiers
 from noria.engine.synthetic import RandomWeights
 
+ONE_OF_EACH_KIND = ["F16", "Q8_0", "Q4_K"]
+
 
 @dataclass(frozen=True)
 class Backend:

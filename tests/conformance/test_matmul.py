@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from conformance.harness import assert_close, chunked, first_rows, run_steps
+from conformance.harness import ONE_OF_EACH_KIND, assert_close, chunked, first_rows, run_steps
 from conformance.reference import Reference
 from noria.engine.binding import lib
 from noria.engine.program import Buffer, Embed, Gate, Matmul, Select
 from noria.engine.runtime import Span
 from noria.engine.synthetic import FLOAT_TYPES, QUANT_TYPES, TYPES, block_values
-
-ONE_OF_EACH_KIND = ["F16", "Q8_0", "Q4_K"]
 
 
 def awkward_columns(type_name):
