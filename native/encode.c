@@ -4,10 +4,9 @@
 #include <string.h>
 
 #include "error.h"
-#include "type_table.h"
 #include "types.h"
 
-enum { BLOCK = 32, FP4_TYPE = 40, FP4_GROUP = 16, FP4_GROUPS = 4, FP4_TRIALS = 8, LARGEST_E4M3_CODE = 126 };
+enum { BLOCK = 32, FP4_GROUP = 16, FP4_GROUPS = 4, FP4_TRIALS = 8, LARGEST_E4M3_CODE = 126 };
 
 enum { LANES = 4 }; /* what every processor has */
 typedef float floats __attribute__((vector_size(4 * LANES)));
@@ -134,14 +133,13 @@ static void encode_bf16(const float *restrict value, uint8_t *restrict out) {
 }
 
 noria_status noria_encode(uint32_t type, const float *values, uint64_t count, uint8_t *out, noria_error *error) {
-    void (*encode)(const float *, uint8_t *) = type == TYPE_BF16   ? encode_bf16
-                                               : type == TYPE_Q8_0 ? encode_q8_0
-                                               : type == TYPE_Q4_0 ? encode_q4_0
-                                               : type == FP4_TYPE  ? encode_nvfp4
-                                                                   : NULL;
-    const type_layout *layout = find_type_layout(type);
-    if (!encode || count % layout->block_values) return fail(error, "cannot encode these values as type %u", type);
-    for (; count; count -= layout->block_values, values += layout->block_values, out += layout->block_bytes)
-        encode(values, out);
+    void (*encode)(const float *, uint8_t *) = type == TYPE_BF16    ? encode_bf16
+                                               : type == TYPE_Q8_0  ? encode_q8_0
+                                               : type == TYPE_Q4_0  ? encode_q4_0
+                                               : type == TYPE_NVFP4 ? encode_nvfp4
+                                                                    : NULL;
+    uint64_t step = (uint64_t)block_values(type), size = (uint64_t)block_bytes(type);
+    if (!encode || count % step) return fail(error, "cannot encode these values as type %u", type);
+    for (; count; count -= step, values += step, out += size) encode(values, out);
     return NORIA_OK;
 }

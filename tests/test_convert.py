@@ -16,7 +16,6 @@ import tokenizers
 import tiny_vocabulary
 from conformance.harness import Backend, chunked
 from family_references import CASES, PATH, POSITIONS, TOKENS
-from noria.engine.binding import lib
 from noria.errors import NoriaError
 from noria.files.convert import encode
 from noria.files.convert.conversion import Conversion
@@ -79,11 +78,6 @@ def test_every_family(folder, monkeypatch, family, tied):
     assert_is_model(convert(model.write_folder(folder)), model)
 
 
-needs_fp4 = pytest.mark.skipif(
-    not lib.noria_type_supported(gguf.GGMLQuantizationType.NVFP4), reason="no kernels for NVFP4"
-)
-
-
 @pytest.mark.parametrize(
     ("quant", "experts", "others", "head"),
     [
@@ -103,7 +97,6 @@ def test_every_quant_equals_the_reference_quantiser(folder, quant, experts, othe
         assert (found.type, found.data.tobytes()) == (type, Tensor.encode(tensor.values(), type).data.tobytes()), name
 
 
-@needs_fp4
 @pytest.mark.parametrize("size", [1e-3, 1, 1e3])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_hybrid_fp4_is_as_exact_at_any_size_of_weights(folder, family, size):
@@ -121,7 +114,6 @@ def test_hybrid_fp4_is_as_exact_at_any_size_of_weights(folder, family, size):
         assert np.linalg.norm(values - tensor.values()) < 0.09 * np.linalg.norm(tensor.values())
 
 
-@needs_fp4
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
 def test_llama_cpp_reads_hybrid_fp4_as_noria_does(folder, family):
     llama_cpp = pytest.importorskip("llama_cpp")
