@@ -27,8 +27,8 @@ for way in "$@"; do
         install "$way"
     }
     rm -rf clone
-    venv/bin/noria -p "What is the capital of France?" --temp 0 | grep Paris
+    venv/bin/noria -p "What is the capital of France?" --seed 1 | grep Paris
     # From now on it must do without the hub.
-    HF_HUB_OFFLINE=1 venv/bin/noria -p "What is the capital of France?" --temp 0 | grep Paris
+    HF_HUB_OFFLINE=1 venv/bin/noria -p "What is the capital of France?" --seed 1 | grep Paris
     rm -rf venv
 done

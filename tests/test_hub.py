@@ -12,7 +12,7 @@ import pytest
 from mock_hub import MockHub
 from noria.errors import NoriaError
 from noria.files.choose import choose_model, gguf_models
-from noria.files.locate import DEFAULT_REPO
+from noria.files.locate import DEFAULT_MODELS_SYSTEM_MESSAGE, DEFAULT_REPO
 from tiny_models import TinyModel
 
 PROMPT = ["-p", "the thing", "-n", "6", "--temp", "0", "--ignore-eos", "--json"]
@@ -55,7 +55,8 @@ def test_the_default_model_is_fetched_once_and_then_needs_no_hub(noria, hub, che
     first = reply(noria)
     assert sorted(hub.downloads()) == sorted(os.listdir(checkpoint))
     hub.requests.clear()
-    assert reply(noria) == reply(noria, "-m", checkpoint) == first
+    assert reply(noria) == reply(noria, "-m", checkpoint, "-sys", DEFAULT_MODELS_SYSTEM_MESSAGE) == first
+    assert reply(noria, "--raw") == reply(noria, "-m", checkpoint, "--raw")
     noria("--offline", "--quant", "hybrid-int4", *PROMPT)
     assert not hub.requests
 

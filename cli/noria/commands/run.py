@@ -60,6 +60,7 @@ def run(
     from noria.commands import opening
     from noria.commands.preparing import Setup, lookup_options
     from noria.engine.sampling import SamplingOptions
+    from noria.files.locate import DEFAULT_MODELS_SYSTEM_MESSAGE
 
     has_text = text.prompt is not None or text.file is not None
     chats = prompting.interactive or (not has_text and os.isatty(0))
@@ -69,6 +70,9 @@ def run(
     if message == "" and text.file is not None:
         raise NoriaError(f"the prompt from -f {text.file} is empty")
     system = prompting.system if prompting.system_file is None else read_text(prompting.system_file)
+    is_default_chat = model.model is None and model.repo is None and not (prompting.raw or prompting.template_file)
+    if system is None and is_default_chat:
+        system = DEFAULT_MODELS_SYSTEM_MESSAGE
     lookup = lookup_options(drafts)
     file = opening.open_file(model, console)
     sampling = SamplingOptions.resolve(file.metadata, **vars(sampler))

@@ -10,6 +10,8 @@ from noria.files.quants import DEFAULT_QUANT, parse_quant
 from noria.files.reporter import Reporter
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# Under the one in its template, it declines plain questions of fact about half the time.
+DEFAULT_MODELS_SYSTEM_MESSAGE = "You are a helpful assistant."
 _REPO = (
     r"(?:https://(?:huggingface|hf)\.co/|hf\.co/)?(?P<repo>(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::(?P<tag>.{1,200}))?"
 )
