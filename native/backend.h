@@ -87,6 +87,8 @@ typedef struct {
 } backend_api;
 
 extern const backend_api noria_cpu_backend;
+/* See noria_model_use_idle_time. */
+void cpu_use_idle_time(backend *b);
 
 #ifdef __cplusplus
 }

@@ -77,6 +77,10 @@ void noria_model_close(noria_model *m) {
     free(m);
 }
 
+void noria_model_use_idle_time(noria_model *m) {
+    if (m->devices[NORIA_ON_CPU].instance) cpu_use_idle_time(m->devices[NORIA_ON_CPU].instance);
+}
+
 /* A page is the CPU's part followed by the GPU's. */
 static size_t page_part_bytes(const device *d) { return d->instance ? d->api->page_bytes(d->instance) : 0; }
 

@@ -258,6 +258,9 @@ noria_status noria_model_step(noria_model *model, const noria_batch *batch, cons
 noria_status noria_model_step_greedy(noria_model *model, const noria_batch *batch, const int32_t **tokens,
                                      noria_error *error);
 
+/* Does now what NORIA_REPACK_AUTO would do between later steps. The cancel flag ends it early, at no loss. */
+void noria_model_use_idle_time(noria_model *model);
+
 /* A page holds NORIA_PAGE_POSITIONS positions of every state, in its back end's own order.
  * Its memory is committed when a step or a write first names it. */
 uint64_t noria_model_page_bytes(const noria_model *model);

@@ -1,10 +1,12 @@
 """What the Python side of a runtime adds to the native calls."""
 
+import time
+
 import numpy as np
 import pytest
 
 from noria.engine.binding import ffi
-from noria.engine.runtime import Control, Runtime, Settings, Span
+from noria.engine.runtime import Control, Repack, Runtime, Settings, Span
 from noria.errors import Cancelled, NoriaError
 from noria.files.gguf_reader import ModelFile
 from noria.models import build_program
@@ -80,3 +82,15 @@ def test_a_greedy_step_gives_the_largest_logits(runtime):
     expected = logits.argmax(axis=1).tolist()
     assert runtime.step_greedy(step) == expected
     assert runtime.step_greedy([Span([5], 0, [0], 0)]) == []
+
+
+def test_idle_time_between_steps_changes_no_logit(program, runtime):
+    steps = [[Span([token], position, [0])] for position, token in enumerate([5, 6, 7, 8])]
+    with Runtime(program, Settings(repack=Repack.OFF)) as unpacked:
+        expected = [bytes(unpacked.step(step).buffer()) for step in steps]
+    found = []
+    for step, wait in zip(steps, [0, 0, 0.1, 0], strict=True):  # idle times that end early, and one that does not
+        found.append(bytes(runtime.step(step).buffer()))
+        with runtime.using_idle_time():
+            time.sleep(wait)
+    assert found == expected

@@ -1,5 +1,4 @@
 /* The CPU behind the back-end interface. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,7 +56,7 @@ static noria_status set_up(backend *b, noria_error *error) {
     TRY(region_grow(&b->scratch, b->kernels->scratch_bytes * (size_t)b->threads, error));
     TRY(pages_open(b, error));
     TRY(load_weights(b, error));
-    if (b->setup->settings->repack == NORIA_REPACK_ON) pack_weights(b, INFINITY);
+    if (b->setup->settings->repack == NORIA_REPACK_ON) pack_all_weights(b);
     return is_cancelled(b->setup->settings->control) ? NORIA_CANCELLED : NORIA_OK;
 }
 
@@ -93,10 +92,7 @@ static noria_status cpu_begin(backend *b, const noria_batch *batch, noria_error 
     b->batch = batch;
     b->abandoned = false;
     b->turns.frequencies = NORIA_NONE;
-    if (batch->n_rows <= NORIA_NARROW_ROWS) {
-        if (b->setup->settings->repack == NORIA_REPACK_AUTO) pack_if_it_pays(b);
-        b->packing.narrow_steps++;
-    }
+    if (b->setup->settings->repack == NORIA_REPACK_AUTO) pack_some_weights(b);
     return pages_begin(&b->pages, batch, error);
 }
 
@@ -128,6 +124,10 @@ static noria_status cpu_write_buffer(backend *b, int32_t buffer, int32_t n_rows,
     (void)error;
     memcpy(b->buffers[buffer], data, (size_t)n_rows * (size_t)b->program->buffers[buffer].width * sizeof(float));
     return NORIA_OK;
+}
+
+void cpu_use_idle_time(backend *b) {
+    if (b->setup->settings->repack == NORIA_REPACK_AUTO) pack_all_weights(b);
 }
 
 const backend_api noria_cpu_backend = {

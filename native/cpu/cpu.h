@@ -32,8 +32,7 @@ typedef struct {
 /* The move to the packed layout, and the steps that it would have made faster. */
 typedef struct {
     int32_t next; /* weight */
-    size_t bytes, bytes_done;
-    double seconds_spent, narrow_seconds, narrow_steps;
+    double seconds_spent, narrow_seconds;
 } packing;
 
 /* Rows made ready for weights of one type. */
@@ -110,10 +109,9 @@ static inline bool should_abandon(backend *b) {
 /* layout.c */
 noria_status load_weights(backend *b, noria_error *error);
 void free_weights(backend *b);
-/* Spends about `seconds` on moving matrices to the packed layout. True once all have moved. */
-bool pack_weights(backend *b, double seconds);
-/* Between steps: packs a little more, if the steps to come are likely to repay all of the packing. */
-void pack_if_it_pays(backend *b);
+/* Both move matrices to the packed layout: all that are left, or what the narrow steps so far have earned. */
+void pack_all_weights(backend *b);
+void pack_some_weights(backend *b);
 matrix matrix_of(const backend *b, int32_t weight, int32_t expert);
 
 /* pages.c */

@@ -5,12 +5,11 @@
 #include "os.h"
 #include "program.h"
 
-enum {
-    PACK_TASK_BYTES = HUGE_PAGE_BYTES,
-    TRIAL_BYTES = 16 << 20, /* packed first to learn the cost, which varies tenfold between machines */
-    ORDINARY_REPLY_TOKENS = 128
-};
-static const double PACKING_SAVES = 0.2; /* of a narrow step */
+enum { PACK_TASK_BYTES = HUGE_PAGE_BYTES };
+/* Packing saves up to a fifth of a step, and its cost, mostly first touches, varies tenfold between machines.
+ * A fixed share of the time keeps short runs from losing more than that share. */
+static const double PACKING_SHARE = 0.04;
+static const double SLOW_SECONDS_PER_BYTE = 1e-9;
 
 static size_t packed_matrix_bytes(const backend *b, const matrix *m) {
     return (size_t)CEIL_DIV(m->rows, b->kernels->panel_rows) * b->kernels->panel_bytes(m->type, m->columns);
@@ -36,7 +35,6 @@ noria_status load_weights(backend *b, noria_error *error) {
             b->weights[used[i]].multiplied |= data && w->rows > 1 && op->kind != NORIA_OP_EMBED;
         }
     }
-    for (int32_t i = 0; i < program->n_weights; i++) b->packing.bytes += packed_bytes(b, i);
     return NORIA_OK;
 }
 
@@ -75,7 +73,6 @@ static void pack_weight(backend *b, int32_t index) {
     cpu_weight *w = &b->weights[index];
     size_t size = packed_bytes(b, index);
     if (!size) return;
-    double start = os_seconds();
     int32_t task_panels = (int32_t)CEIL_DIV(PACK_TASK_BYTES, b->kernels->panel_bytes(w->first.type, w->first.columns));
     pack_job job = {b, index, task_panels * b->kernels->panel_rows, 0, os_reserve(size)};
     if (!job.out) return; /* the file's layout gives the same answer */
@@ -85,25 +82,20 @@ static void pack_weight(backend *b, int32_t index) {
     w->first.data = job.out;
     w->first.packed = true;
     w->packed_size = size;
-    b->packing.bytes_done += size;
-    b->packing.seconds_spent += os_seconds() - start;
 }
 
-bool pack_weights(backend *b, double seconds) {
-    double deadline = os_seconds() + seconds;
-    while (b->packing.next < b->program->n_weights) {
-        if (os_seconds() > deadline || is_cancelled(b->setup->settings->control)) return false;
+void pack_all_weights(backend *b) {
+    while (b->packing.next < b->program->n_weights && !is_cancelled(b->setup->settings->control))
         pack_weight(b, b->packing.next++);
-    }
-    return true;
 }
 
-void pack_if_it_pays(backend *b) {
+void pack_some_weights(backend *b) {
     packing *p = &b->packing;
-    if (!p->narrow_steps) return;
-    double step = p->narrow_seconds / p->narrow_steps;
-    /* A run is expected to go on for as long as it has run, plus an ordinary reply. */
-    double saving = PACKING_SAVES * step * (p->narrow_steps + ORDINARY_REPLY_TOKENS);
-    double cost = p->bytes_done < TRIAL_BYTES ? 0 : p->seconds_spent / (double)p->bytes_done * (double)p->bytes;
-    if (cost < saving) pack_weights(b, step);
+    while (p->next < b->program->n_weights &&
+           p->seconds_spent + (double)packed_bytes(b, p->next) * SLOW_SECONDS_PER_BYTE <=
+               PACKING_SHARE * p->narrow_seconds) {
+        double start = os_seconds();
+        pack_weight(b, p->next++);
+        p->seconds_spent += os_seconds() - start;
+    }
 }

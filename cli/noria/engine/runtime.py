@@ -1,7 +1,9 @@
 """A loaded program: runs steps and holds the pages of state."""
 
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from enum import IntEnum
 from itertools import count, takewhile
@@ -192,6 +194,18 @@ class Runtime:
         batch = ffi.new("noria_batch *", (len(rows), len(spans), stride, native_rows, native_tables))
         call(function, self._model, batch, result)
         return n_outputs
+
+    @contextmanager
+    def using_idle_time(self) -> Iterator[None]:
+        """While the caller waits for something else, repack the weights that later steps would."""
+        worker = threading.Thread(target=lib.noria_model_use_idle_time, args=(self._model,))
+        worker.start()
+        try:
+            yield
+        finally:
+            self.control.cancel()
+            worker.join()
+            self.control.resume()
 
     @property
     def page_bytes(self) -> int:

@@ -59,7 +59,8 @@ class Chat:
                 given, first_message = first_message, None
                 try:
                     console.status("")
-                    text = editor.read() if given is None else given
+                    with self._session.engine.runtime.using_idle_time():
+                        text = editor.read() if given is None else given
                     editor.mark_pastes(True)
                     self._take(text, is_message=given is not None)
                 except EOFError:
