@@ -4,7 +4,6 @@
 import argparse
 import compileall
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -22,9 +21,13 @@ ROOT = Path(__file__).resolve().parent
 
 # Contraction is off so that the compiler cannot round one code path differently from another.
 C_FLAGS = "-std=gnu11 -O2 -fPIC -pthread -D_GNU_SOURCE -ffp-contract=off -fno-math-errno -Wall -Wextra -Inative"
-X86_TIERS = {
-    "avx2": "-mavx2 -mfma -mf16c",
-    "avx512": "-mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
+AVX2_FLAGS = "-mavx2 -mfma -mf16c"
+TIERS = {
+    "portable": "",
+    "avx2": AVX2_FLAGS,
+    "avxvnni": f"{AVX2_FLAGS} -mavxvnni",
+    "avx512": f"{AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
+    "neon": "-march=armv8.2-a+dotprod",
 }
 
 GPU_FLAGS = "-std=c++17 -D_GNU_SOURCE -Inative"
@@ -105,11 +108,17 @@ def sources(*patterns: str) -> list[Path]:
     return sorted(path.relative_to(ROOT) for pattern in patterns for path in ROOT.glob(pattern))
 
 
+def accepts(compiler: str, flags: str) -> bool:
+    """Whether the compiler knows an instruction set: it may be too old, or for another processor."""
+    command = shlex.split(f"{compiler} {flags} -Werror -fsyntax-only -x c {os.devnull}")
+    return not flags or subprocess.run(command, capture_output=True).returncode == 0
+
+
 def add_library(graph: Graph, options: Options) -> Path:
     compiler = os.environ.get("CC", "cc")
     sanitize = f"-g -fsanitize={shlex.quote(options.sanitize)}" if options.sanitize else ""
     flags = f"{C_FLAGS} {'-Werror' if options.strict else ''} {sanitize} {os.environ.get('CFLAGS', '')}"
-    tiers = {"portable": ""} | (X86_TIERS if platform.machine() == "x86_64" else {})
+    tiers = {tier: instructions for tier, instructions in TIERS.items() if accepts(compiler, instructions)}
     objects = [
         graph.compile(source, compiler, f"{flags} -fvisibility=hidden -DTIER={tier} {instructions}", tier)
         for tier, instructions in tiers.items()

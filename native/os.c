@@ -6,6 +6,7 @@
 #include <linux/futex.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -100,6 +101,10 @@ void os_run_in_short_bursts(void) {
     attributes.slice_nanoseconds = 100000;
     syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
+
+#ifdef __aarch64__
+bool os_has_arm_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#endif
 
 double os_seconds(void) {
     struct timespec now;

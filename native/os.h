@@ -42,6 +42,10 @@ void os_run_when_idle(void);
 /* Asks that the calling thread, which runs only briefly, get a busy core as soon as it wakes. */
 void os_run_in_short_bursts(void);
 
+#ifdef __aarch64__
+bool os_has_arm_dot_product(void);
+#endif
+
 /* A monotonic clock. */
 double os_seconds(void);
 

@@ -36,6 +36,7 @@ check_tiers() {
     qemu-x86_64 --version >/dev/null
     python build.py --strict
     python -m pytest -q -n auto tests/test_cpu_tiers.py
+    scripts/check_arm.sh
 }
 
 check_install() { scripts/check_install.sh; }

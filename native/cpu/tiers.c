@@ -3,8 +3,12 @@
 
 #include "error.h"
 #include "kernels.h"
+#include "os.h"
 
-extern const cpu_kernels kernels_portable, kernels_avx2, kernels_avx512;
+/* The build leaves out a tier that the compiler is too old for. */
+extern const cpu_kernels kernels_portable;
+__attribute__((weak, visibility("hidden"))) extern const cpu_kernels kernels_avx2, kernels_avxvnni, kernels_avx512,
+    kernels_neon;
 
 static bool always(void) { return true; }
 
@@ -16,6 +20,11 @@ static bool has_avx2(void) {
     unsigned a, b, c, d;
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
            (c & bit_F16C);
+}
+
+static bool has_avxvnni(void) {
+    unsigned a, b, c, d;
+    return has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
 }
 
 static bool has_avx512(void) {
@@ -34,14 +43,17 @@ typedef struct {
 static const tier TIERS[] = {
 #ifdef __x86_64__
     {"avx512", has_avx512, &kernels_avx512},
+    {"avxvnni", has_avxvnni, &kernels_avxvnni},
     {"avx2", has_avx2, &kernels_avx2},
+#elif defined(__aarch64__)
+    {"neon", os_has_arm_dot_product, &kernels_neon},
 #endif
     {"portable", always, &kernels_portable},
 };
 
 static const tier *usable_tier(int32_t index) {
     for (size_t i = 0; i < sizeof TIERS / sizeof *TIERS; i++)
-        if (TIERS[i].usable() && index-- == 0) return &TIERS[i];
+        if (TIERS[i].kernels && TIERS[i].usable() && index-- == 0) return &TIERS[i];
     return NULL;
 }
 

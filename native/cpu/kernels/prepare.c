@@ -81,7 +81,8 @@ static void quantise_any(format f, const float *values, int blocks, uint8_t *out
         return quantise((format){block_values, .group = group_values, .zero = f.zero, .has_minimum = f.has_minimum}, \
                         values, blocks, out);
     X(32, 32)
-    X(64, 16) X(256, 16) X(256, 32)
+    X(64, 16)
+    X(256, 16) X(256, 32)
 #undef X
         __builtin_trap();
 }

@@ -17,6 +17,9 @@
 #elif defined(__AVX2__)
 #define LANES 8
 #define TIER_HEADER "vector_avx2.h"
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define LANES 4
+#define TIER_HEADER "vector_neon.h"
 #else
 #define LANES 4
 #define TIER_HEADER "vector_portable.h"

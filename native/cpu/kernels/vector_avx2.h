@@ -1,4 +1,4 @@
-/* AVX2 with FMA and F16C: 16 registers of 8 lanes. vector_avx512.h explains each name. */
+/* AVX2 with FMA and F16C, with or without AVX-VNNI: 16 registers of 8 lanes. vector_avx512.h explains each name. */
 #include <immintrin.h>
 
 enum {
@@ -9,7 +9,11 @@ enum {
     TRANSPOSED_WORDS = 4,
     ATTENTION_QUERIES = 6,
     ATTENTION_VECTORS = 2,
+#ifdef __AVXVNNI__
+    BYTE_WEIGHT_BIAS = 128
+#else
     BYTE_WEIGHT_BIAS = 0
+#endif
 };
 
 INLINE vf32 fused(vf32 a, vf32 b, vf32 c) { return _mm256_fmadd_ps(a, b, c); }
@@ -70,6 +74,20 @@ INLINE vu32 look_up_pairs(const uint16_t *table, int size, vu32 pairs) {
     return (vu32)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
 }
 
+#ifdef __AVXVNNI__
+INLINE int quads_per_dot(int bits) { return (void)bits, 1; }
+
+INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
+    return sum;
+}
+
+INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits, bool shared) {
+    (void)bits, (void)shared;
+    __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights[0]), "x"(splat_word(load_word(inputs))));
+    return sum;
+}
+#else
 /* As many as fit in 16-bit partial sums, and in the registers. */
 INLINE int quads_per_dot(int bits) { return bits <= 5 ? 4 : bits == 6 ? 2 : 1; }
 
@@ -91,6 +109,7 @@ INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int 
     }
     return dot_pairs(sum, (vu32)pairs, splat_word(0x00010001));
 }
+#endif
 
 INLINE __m256i load_two_rows(const row_set *rows, int row, int at) {
     return _mm256_loadu2_m128i((const void *)(row_in(rows, row + 4) + at), (const void *)(row_in(rows, row) + at));

@@ -12,7 +12,6 @@ enum {
 };
 
 typedef int16_t vi16 __attribute__((vector_size(VECTOR_BYTES)));
-typedef uint16_t vu16 __attribute__((vector_size(VECTOR_BYTES)));
 
 /* Rounded twice: the processor may lack a fused instruction, and a library call would be slow. */
 INLINE vf32 fused(vf32 a, vf32 b, vf32 c) { return a * b + c; }
@@ -46,30 +45,19 @@ INLINE void store_bytes(void *at, vi32 values) {
     UNROLLED_FOR (int i = 0; i < LANES; i++) ((int8_t *)at)[i] = (int8_t)values[i];
 }
 
-INLINE vf32 load_first(const float *at, int count) {
-    vf32 values = {0};
-    for (int i = 0; i < count; i++) values[i] = at[i];
-    return values;
-}
-INLINE void store_first(float *at, vf32 values, int count) {
-    for (int i = 0; i < count; i++) at[i] = values[i];
-}
-
 INLINE vi32 even_lanes(vi32 a, vi32 b) { return (vi32){a[0], a[2], b[0], b[2]}; }
 INLINE vi32 odd_lanes(vi32 a, vi32 b) { return (vi32){a[1], a[3], b[1], b[3]}; }
+
+#include "vector_four.h"
+
 INLINE float sum_lanes(vf32 values) { return (values[0] + values[2]) + (values[1] + values[3]); }
 INLINE float largest_lane(vf32 values) {
     vf32 two = larger(values, (vf32){values[2], values[3], values[0], values[1]});
     return two[0] > two[1] ? two[0] : two[1];
 }
 
-INLINE vu32 load_bytes(const uint8_t *at) { return (vu32){at[0], at[1], at[2], at[3]}; }
-INLINE vu32 repeat_table(byte_table table) { return (vu32)table; }
-
-/* Not inline: a type's kernels call these hundreds of times, and the build would take minutes. */
-#define SCALAR_LOOP static __attribute__((noinline, pure, unused))
-
-SCALAR_LOOP vu32 shuffle_bytes(vu32 table, vu32 indexes) {
+/* Not inline: the kernels call it hundreds of times, and the build would be slow. */
+static __attribute__((noinline, const, unused)) vu32 shuffle_bytes(vu32 table, vu32 indexes) {
     uint8_t entries[16];
     store_words(entries, table);
     vu32 found = {0};
@@ -78,13 +66,6 @@ SCALAR_LOOP vu32 shuffle_bytes(vu32 table, vu32 indexes) {
         found |= (vu32){entries[at[0]], entries[at[1]], entries[at[2]], entries[at[3]]} << i;
     }
     return found;
-}
-
-SCALAR_LOOP vu32 look_up_pairs(const uint16_t *table, int size, vu32 pairs) {
-    (void)size;
-    vu16 found = (vu16)pairs;
-    UNROLLED_FOR (int i = 0; i < 2 * LANES; i++) found[i] = table[found[i]];
-    return (vu32)found;
 }
 
 INLINE vu32 select_bytes(vu32 flags, int first_bit, vu32 yes, vu32 no) {
@@ -110,14 +91,4 @@ INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int 
         pairs += low_bytes(weights[i]) * low_bytes(x) + ((vi16)weights[i] >> 8) * ((vi16)x >> 8);
     }
     return sum + low_shorts((vu32)pairs) + ((vi32)pairs >> 16);
-}
-
-INLINE void transpose_words(const row_set *rows, int at, int count, vu32 *out) {
-    (void)count;
-    vi32 a = (vi32)load_words(row_in(rows, 0) + at), b = (vi32)load_words(row_in(rows, 1) + at);
-    vi32 c = (vi32)load_words(row_in(rows, 2) + at), d = (vi32)load_words(row_in(rows, 3) + at);
-    out[0] = (vu32)even_lanes(even_lanes(a, b), even_lanes(c, d));
-    out[1] = (vu32)even_lanes(odd_lanes(a, b), odd_lanes(c, d));
-    out[2] = (vu32)odd_lanes(even_lanes(a, b), even_lanes(c, d));
-    out[3] = (vu32)odd_lanes(odd_lanes(a, b), odd_lanes(c, d));
 }
