@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -64,6 +65,16 @@ bool os_lock(const void *memory, size_t size) { return mlock2(memory, size, MLOC
 uint64_t os_physical_bytes(void) { return (uint64_t)sysconf(_SC_PHYS_PAGES) * page_size(); }
 
 int os_open_direct(const char *path) { return open(path, O_RDONLY | O_CLOEXEC | O_DIRECT); }
+
+void os_stop_read_ahead(int file) { posix_fadvise(file, 0, 0, POSIX_FADV_RANDOM); }
+
+void os_drop_cached(int file, uint64_t start, uint64_t size) {
+    posix_fadvise(file, (off_t)start, (off_t)size, POSIX_FADV_DONTNEED);
+}
+
+uint64_t os_modified_nanoseconds(const struct stat *status) {
+    return (uint64_t)status->st_mtim.tv_sec * 1000000000 + (uint64_t)status->st_mtim.tv_nsec;
+}
 
 void os_wait(uint32_t *word, uint32_t expected) {
     syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL, NULL, 0);

@@ -29,6 +29,11 @@ bool os_lock(const void *memory, size_t size);
 uint64_t os_physical_bytes(void);
 /* Opens a file for reads that bypass the page cache; -1 if refused. */
 int os_open_direct(const char *path);
+void os_stop_read_ahead(int file);
+/* Takes a range of a file out of the page cache. */
+void os_drop_cached(int file, uint64_t start, uint64_t size);
+struct stat;
+uint64_t os_modified_nanoseconds(const struct stat *status);
 
 /* Sleeps while `*word` is `expected`; may return early. */
 void os_wait(uint32_t *word, uint32_t expected);

@@ -40,7 +40,7 @@ noria_status file_map(weight_file *file, const char **data, noria_error *error) 
 
 static void refuse_direct(weight_file *file) {
     if (__atomic_exchange_n(&file->direct_refused, true, __ATOMIC_RELAXED)) return;
-    posix_fadvise(file->buffered, 0, 0, POSIX_FADV_RANDOM); /* read-ahead would stay in the page cache */
+    os_stop_read_ahead(file->buffered); /* it would stay in the page cache */
     notice_add(file->notices, NOTICE_NO_DIRECT_IO, "direct I/O was refused for %s, so reads are buffered", file->path);
 }
 
@@ -69,8 +69,7 @@ noria_status file_read(weight_file *file, uint64_t start, uint64_t end, char *ou
         else if (errno != EINTR)
             return fail(error, "cannot read %s at byte %llu: %s", file->path, (unsigned long long)at, strerror(errno));
     }
-    if (used_page_cache && !cached)
-        posix_fadvise(file->buffered, (off_t)start, (off_t)(align_up(end) - start), POSIX_FADV_DONTNEED);
+    if (used_page_cache && !cached) os_drop_cached(file->buffered, start, align_up(end) - start);
     return NORIA_OK;
 }
 
@@ -78,7 +77,7 @@ noria_status file_check_intact(const weight_file *file, noria_error *error) {
     struct stat now;
     if (fstat(file->buffered, &now) != 0) return fail(error, "cannot read %s: %s", file->path, strerror(errno));
     if (now.st_size < file->at_open.st_size) return cut_short(file, error);
-    if (now.st_mtim.tv_sec != file->at_open.st_mtim.tv_sec || now.st_mtim.tv_nsec != file->at_open.st_mtim.tv_nsec)
+    if (os_modified_nanoseconds(&now) != os_modified_nanoseconds(&file->at_open))
         return fail(error, "%s was changed while in use", file->path);
     if (file->mapping && mapping_damaged(file->mapping))
         return fail(error, "cannot read %s: %s", file->path, strerror(EIO));

@@ -90,3 +90,10 @@ def default_threads(ranks: int = 1, ranks_on_these_cores: int = 1, root: Path = 
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {_read(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}
     return int(max(min(len(cores) / ranks_on_these_cores, _quota(root) / ranks), 1))
+
+
+def resident_bytes() -> tuple[int, int]:
+    """This process's resident memory, now and at its peak."""
+    status = _read(ROOT / "proc/self/status")
+    now, peak = (int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) * 1024 for field in ("VmRSS", "VmHWM"))
+    return now, peak

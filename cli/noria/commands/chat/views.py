@@ -1,14 +1,12 @@
 """The tables of /stats and /trace."""
 
 import math
-import os
-import resource
-from pathlib import Path
 
 from noria.commands.chat.dialogue import Dialogue
 from noria.commands.console import table
 from noria.commands.reports import counted, streaming_summary
 from noria.commands.session import Session
+from noria.engine.machine import resident_bytes
 from noria.engine.pages import pages_for
 from noria.engine.plan import show_size
 
@@ -33,8 +31,7 @@ def model_line(session: Session) -> str:
 def stats_table(dialogue: Dialogue) -> str:
     session, totals, conversation = dialogue.session, dialogue.totals, dialogue.conversation
     engine, used = session.engine, len(session.sequence.tokens)
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    peak = max(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, resident)
+    resident, peak = resident_bytes()
     state = pages_for(used) * engine.runtime.page_bytes
     experts = streaming_summary(engine.runtime.stats())
     rows = {
