@@ -38,8 +38,8 @@ class Clairvoyant(Drafter):
         super().__init__(LookupOptions(), print)
         self._text, self._width, self._wrong, self._random = text, width, wrong, random.Random(0)
 
-    def propose(self, history, limit):
-        future = self._text[len(history) :][: min(limit, self._width)]
+    def propose(self, limit):
+        future = self._text[len(self._guesser.index.tokens) :][: min(limit, self._width)]
         return [token ^ (self._random.random() < self._wrong) for token in future]
 
 

@@ -50,7 +50,9 @@ class Session:
         if self.lookup:
             from noria.engine import drafting
 
-            self._drafter = drafting.Drafter(self.lookup, self.console.notice)
+            self._drafter = drafting.Drafter(
+                self.lookup, self.console.notice, bool(self.engine.runtime.program.experts_ops)
+            )
         self._cached_tokens: list[int] | None = None  # what the prompt cache holds, once it has been read
         self._last_prompt: Sequence[int] = ()
         self._restore_seconds = 0.0

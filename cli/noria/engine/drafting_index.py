@@ -8,10 +8,11 @@ _NONE = -1
 _REFRESHED_SUFFIXES = 8  # keeps an append constant in time where a loop makes the chain of suffixes long
 
 
-class Guess(NamedTuple):
-    token: int
-    matched: int  # tokens of context that it followed before
-    contested: bool  # other tokens have followed that context too
+class Match(NamedTuple):
+    """A substring that some token has followed, or the empty one."""
+
+    state: int
+    length: int
 
 
 class SuffixIndex:
@@ -59,20 +60,35 @@ class SuffixIndex:
         while state != _NONE and edges[state].get(token) == target:
             edges[state][token], state = split, link[state]
 
-    def longest_match(self) -> tuple[int, int]:
-        """The length of the longest suffix that occurred before, and where that first occurrence ends."""
+    def longest_match(self) -> Match:
+        """The longest suffix that occurred before."""
         state = max(self._link[self._whole], 0)
-        return self._length[state], self._first_end[state]
+        return Match(state, self._length[state])
 
-    def guesses(self) -> Iterator[Guess]:
+    def extend(self, match: Match, token: int) -> Match:
+        """The longest match once `token` follows this one, in the text as it is."""
+        state, length = match
+        while state and token not in self._edges[state]:
+            state = self._link[state]
+            length = self._length[state]
+        if (state := self._edges[state].get(token, 0)) == self._whole:  # a copy that has caught up with the present
+            return self.longest_match()
+        return Match(state, length + 1 if state else 0)
+
+    def first_end(self, match: Match) -> int:
+        return self._first_end[match.state]
+
+    def follower(self, match: Match) -> int | None:
+        """The token that last came after the match, unless that is empty."""
+        return self._follower[match.state] if match.state else None
+
+    def followers(self, match: Match) -> int:
+        """How many different tokens have come after the match."""
+        return len(self._edges[match.state])
+
+    def continuation(self) -> Iterator[int]:
         """The tokens to come, if the longest match goes on each time as it last did."""
-        state = max(self._link[self._whole], 0)
-        matched = self._length[state]
-        while state:
-            if state == self._whole:  # the copy has caught up with the present, so it repeats
-                state = self._link[state]
-                matched = self._length[state]
-                continue
-            token = self._follower[state]
-            yield Guess(token, matched, len(self._edges[state]) > 1)
-            state, matched = self._edges[state][token], matched + 1
+        match = self.longest_match()
+        while (token := self.follower(match)) is not None:
+            yield token
+            match = self.extend(match, token)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from noria.engine.loading import Engine
 from noria.engine.pages import PagedSequence
 from noria.engine.runtime import NARROW_ROWS, Logits, Span
-from noria.engine.sampling import Sampler, SamplingOptions, TokenProbability, log_probabilities
+from noria.engine.sampling import Sampler, SamplingOptions, TokenProbability, log_probabilities, top_logits
 from noria.engine.scheduler import Job
 from noria.errors import NoriaError
 from noria.text.reasoning import Piece
@@ -100,7 +100,7 @@ class Generation(Job):
             return self.sequence.prepare(pending, 0)
         if self._drafter and self.output and len(pending) == 1:
             limit = min(max_rows, max_outputs, self._tokens_left(), self._longest_draft + 1) - 1
-            self._draft = self._drafter.propose(self._tokens, limit)
+            self._draft = self._drafter.propose(limit)
         return self.sequence.prepare(pending + self._draft, 1 + len(self._draft))
 
     def absorb(self, span: Span, logits: Logits, first_row: int, seconds: float) -> None:
@@ -129,6 +129,9 @@ class Generation(Job):
         token = self.sampler.sample(logits, self._tokens)
         if self.request.logprobs is not None:
             self.probabilities.append(log_probabilities(logits, self._n_logits, token, self.request.logprobs))
+        if self._drafter:
+            count = self._drafter.runners_up
+            self._drafter.take(token, top_logits(logits, self._n_logits, count) if count else ())
         self._tokens.append(token)
         self.output.append(token)
         if token in self._end_tokens:
