@@ -9,6 +9,7 @@ from tokenizers import Regex, pre_tokenizers
 import tiny_vocabulary
 from noria.errors import NoriaError
 from noria.files.gguf_reader import ModelFile
+from noria.text import merging
 from noria.text.split_rules import RULES, find_rule, identify_rule, word_splitter
 from noria.text.tokenizer import Tokenizer
 from text_samples import awkward_texts, byte_vocabulary, open_metadata, open_tokenizer, prefixed, trained_vocabulary
@@ -108,6 +109,16 @@ def test_long_runs_and_nul_lose_nothing(tmp_path, metadata):
     tokenizer = open_tokenizer(tmp_path, metadata())
     for text in ("A" * 100_000, " " * 100_000 + "x", "7" * 100_000, "a\0b"):
         assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@pytest.mark.parametrize("name", [rule.names.split()[0] for rule in RULES] + ["llama", "gemma4"])
+def test_a_long_text_is_cut_only_where_that_changes_no_id(tmp_path, monkeypatch, name):
+    vocabulary = trained_vocabulary(name) if name in ("llama", "gemma4") else trained_vocabulary(pre=name)
+    tokenizer, text = open_tokenizer(tmp_path, vocabulary), "\n".join(awkward_texts(800))
+    whole = tokenizer.encode(text)
+    assert len(text) < merging.PART_CHARACTERS
+    monkeypatch.setattr(merging, "PART_CHARACTERS", 1)
+    assert tokenizer.encode(text) == whole
 
 
 def test_invalid_text_is_an_error(tmp_path):

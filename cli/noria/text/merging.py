@@ -1,6 +1,7 @@
 """Plain text to tokens, by byte-pair merges on the `tokenizers` library."""
 
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import compress, repeat
 from typing import Any
@@ -14,7 +15,10 @@ Pair = tuple[str, str]
 MergeSource = Callable[[Collection[str]], list[Pair]]
 """Gives the merges that form any of these tokens, best first."""
 
+PART_CHARACTERS = 1 << 16
 _SHORT_TOKEN = 12
+# Every split rule cuts here, and looks no further: between two words, and after a lone line break before a letter.
+_SEAM = re.compile(r"(?<=[a-z])(?= [a-z])|(?<=\S\n)(?=[^\W\d_])")
 
 
 def listed_merges(merges: Sequence[str]) -> MergeSource:
@@ -61,9 +65,22 @@ class Merger:
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
         model = self._model_for(texts)
-        if not self._vocabulary.byte_level:
-            texts = [self._vocabulary.spell(text) for text in texts]
-        return [model.encode(text).ids for text in texts]
+        spell = str if self._vocabulary.byte_level else self._vocabulary.spell
+        return [[token for part in self._parts(text) for token in model.encode(spell(part)).ids] for text in texts]
+
+    def _parts(self, text: str) -> Iterator[str]:
+        """The library needs 150 bytes for each one of text, so a long text is cut where no token can cross."""
+        vocabulary, start, end = self._vocabulary, 0, 0
+        while seam := _SEAM.search(text, end + PART_CHARACTERS):
+            end = seam.start()
+            if vocabulary.byte_level or vocabulary.spell(text[end - 1 : end + 1]) not in self._all_tokens:
+                yield text[start:end]
+                start = end
+        yield text[start:]
+
+    @cached_property
+    def _all_tokens(self) -> str:
+        return "\0".join(self._vocabulary.tokens)
 
     def _model_for(self, texts: Sequence[str]) -> Any:
         if self._whole_model is None:
