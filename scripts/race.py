@@ -3,11 +3,12 @@
 
     scripts/race.py -m FILE -t 2 -p 512 -n 64 --peer 'llama-bench -rtr 0' --peer 'llama-bench -rtr 1'
 
-Every command gets `-m FILE -t N -p N -n N -r N -o json`, and `-d N` where the depth is not 0. It must print a JSON
-list of objects with `n_prompt`, `n_gen` and `avg_ts`. Each test is scored against the peer whose median is best at it.
+Every command gets `-m FILE -t N -p LIST -n LIST -r N -o json`, and `-d N` where the depth is not 0. It must print a
+JSON list of objects with `n_prompt`, `n_gen` and `avg_ts`. Each test is scored against the peer whose median is best.
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -61,10 +62,13 @@ def median_interval(values: list[float]) -> tuple[float, float, float]:
     return ordered[skipped], ordered[-1 - skipped], confidence(skipped)
 
 
-def measure(command: str, trial: Trial, threads: int, repetitions: int) -> float:
-    flags = {"-m": trial.model, "-t": threads, "-p": trial.n_prompt, "-n": trial.n_gen, "-r": repetitions, "-o": "json"}
-    if trial.n_depth:
-        flags["-d"] = trial.n_depth
+def measure(command: str, trials: list[Trial], threads: int, repetitions: int) -> list[float]:
+    """The rate of each trial, from one run. They share their model and depth."""
+    prompts = ",".join(str(trial.n_prompt) for trial in trials if trial.n_prompt) or 0
+    replies = ",".join(str(trial.n_gen) for trial in trials if trial.n_gen) or 0
+    flags = {"-m": trials[0].model, "-t": threads, "-p": prompts, "-n": replies, "-r": repetitions, "-o": "json"}
+    if trials[0].n_depth:
+        flags["-d"] = trials[0].n_depth
     arguments = shlex.split(command) + [str(item) for pair in flags.items() for item in pair]
     done = subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode:
@@ -73,23 +77,30 @@ def measure(command: str, trial: Trial, threads: int, repetitions: int) -> float
     start = next((index for index, line in enumerate(lines) if line.startswith("[")), 0)  # some peers log to stdout
     try:
         rows, _ = json.JSONDecoder().raw_decode("\n".join(lines[start:]))
-        [rate] = [row["avg_ts"] for row in rows if (row["n_prompt"], row["n_gen"]) == (trial.n_prompt, trial.n_gen)]
+        rates = {(row["n_prompt"], row["n_gen"]): float(row["avg_ts"]) for row in rows}
+        return [rates[trial.n_prompt, trial.n_gen] for trial in trials]
     except (ValueError, KeyError, TypeError):
-        raise RaceError(f"{shlex.join(arguments)} did not print one result for {trial}:\n{done.stdout}") from None
-    return float(rate)
+        raise RaceError(f"{shlex.join(arguments)} did not print a result for each test:\n{done.stdout}") from None
 
 
-def race(trial: Trial, options: argparse.Namespace) -> Result:
+def score(peers: list[str], ours: list[float], theirs: list[list[float]]) -> Result:
+    peer, best = max(zip(peers, theirs, strict=True), key=lambda entry: statistics.median(entry[1]))
+    ratios = [our / their for our, their in zip(ours, best, strict=True)]
+    return Result(peer, ours, best, statistics.median(ratios), *median_interval(ratios))
+
+
+def race(trials: list[Trial], options: argparse.Namespace) -> list[Result]:
     commands: list[str] = [options.noria, *options.peer]
-    rates: list[list[float]] = [[] for _ in commands]
+    rates: list[list[list[float]]] = [[[] for _ in commands] for _ in trials]  # by trial, command and round
     for round_index in range(options.rounds):
         # Every other round runs backwards, so that a steady drift favours nobody.
         for index in range(len(commands))[:: -1 if round_index % 2 else 1]:
-            rates[index].append(measure(commands[index], trial, options.threads, options.repetitions))
-        print(f"{trial} round {round_index + 1}:", *(f"{each[-1]:.2f}" for each in rates), file=sys.stderr)
-    best = max(range(1, len(commands)), key=lambda index: statistics.median(rates[index]))
-    ratios = [ours / theirs for ours, theirs in zip(rates[0], rates[best], strict=True)]
-    return Result(commands[best], rates[0], rates[best], statistics.median(ratios), *median_interval(ratios))
+            measured = measure(commands[index], trials, options.threads, options.repetitions)
+            for by_command, rate in zip(rates, measured, strict=True):
+                by_command[index].append(rate)
+        for trial, by_command in zip(trials, rates, strict=True):
+            print(f"{trial} round {round_index + 1}:", *(f"{each[-1]:.2f}" for each in by_command), file=sys.stderr)
+    return [score(options.peer, ours, theirs) for ours, *theirs in rates]
 
 
 def table_row(trial: Trial, result: Result) -> str:
@@ -124,21 +135,24 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if not any(options.n_prompt + options.n_gen):
+        parser.error("-p and -n leave nothing to measure")
     return options
 
 
 def main() -> None:
     options = parse_arguments()
     shapes = [(n, 0) for n in options.n_prompt if n] + [(0, n) for n in options.n_gen if n]
-    trials = [Trial(model, p, n, depth) for model in options.model for depth in options.n_depth for p, n in shapes]
     if not options.json:
         print("| Model | Test | Noria t/s | Peer t/s | Ratio | Interval | Best peer |\n" + "|---" * 7 + "|")
-    for trial in trials:
+    for model, depth in itertools.product(options.model, options.n_depth):
+        trials = [Trial(model, *shape, depth) for shape in shapes]
         try:
-            result = race(trial, options)
+            results = race(trials, options)
         except (RaceError, OSError) as problem:
             sys.exit(f"race: {problem}")
-        print(json.dumps(asdict(trial) | asdict(result)) if options.json else table_row(trial, result), flush=True)
+        for trial, result in zip(trials, results, strict=True):
+            print(json.dumps(asdict(trial) | asdict(result)) if options.json else table_row(trial, result), flush=True)
 
 
 if __name__ == "__main__":
