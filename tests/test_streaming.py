@@ -106,7 +106,7 @@ def test_the_cache_follows_a_change_of_topic(tiny_gguf):
     with CPU.open(program, first, **slots(program, 4 * USED + 1)) as runtime:
         run_steps(runtime, first * 200)
         before = runtime.stats()
-        run_steps(runtime, second * 20)
+        run_steps(runtime, second * 40)
         settled = runtime.stats()
         run_steps(runtime, second * 5)
         assert settled.expert_misses > before.expert_misses
@@ -181,3 +181,9 @@ def test_a_file_deleted_mid_run_goes_on_streaming(tmp_path, resident):
 def test_a_wrong_lookahead_costs_only_time(program, resident):
     ops = [replace(op, lookahead=op.routing) if op in program.experts_ops else op for op in program.ops]
     assert_same_bits(CPU.run(replace(program, ops=ops), STEPS, **slots(program, 6)), resident)
+
+
+def test_guesses_that_keep_failing_are_no_longer_read(program):
+    ops = [replace(op, lookahead=op.routing) if op in program.experts_ops else op for op in program.ops]
+    stats = stats_after(replace(program, ops=ops), chunked(TOKENS, [1] * 400), **slots(program, 8))
+    assert stats.prefetched < stats.expert_misses / 10

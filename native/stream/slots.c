@@ -9,7 +9,7 @@
 #include "error.h"
 
 /* An expert's chance of use blends its share of the last few tokens with its share of many. */
-static const float RECENT_RATE = 0.25f, STEADY_RATE = 0.02f, RECENT_WEIGHT = 0.3f, LEAST_CHANCE = 1e-3f;
+static const float RECENT_RATE = 0.5f, STEADY_RATE = 0.02f, RECENT_WEIGHT = 0.18f, LEAST_CHANCE = 1e-3f;
 
 struct expert_record {
     int32_t slot;

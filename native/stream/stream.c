@@ -9,6 +9,7 @@
 #include "error.h"
 #include "os.h"
 #include "routing.h"
+#include "trust.h"
 
 enum {
     /* Between two waves slots are refilled and a cancel is noticed. A GPU's waves cost launches instead. */
@@ -27,6 +28,9 @@ struct expert_stream {
     host_tier host;
     device_tier gpu; /* unopened where no GPU layer streams */
     noria_stats stats;
+    guess_trust trust;
+    int32_t *grades; /* per expert of the next layer: of the guess that it is on trial for, or NORIA_NONE */
+    int32_t trial_layer;
 
     /* Of the running layer. */
     int32_t layer;
@@ -53,7 +57,8 @@ static noria_status list_layers(expert_stream *s, const schedule *plan, noria_er
     }
     s->host_uses = calloc((size_t)most_experts, sizeof *s->host_uses);
     s->wave = calloc((size_t)most_experts, sizeof *s->wave);
-    if (!s->host_uses || !s->wave) return out_of_memory(error);
+    s->grades = calloc((size_t)most_experts, sizeof *s->grades);
+    if (!s->host_uses || !s->wave || !s->grades) return out_of_memory(error);
     TRY(tally_create(&s->needed, most_experts, error));
     return tally_create(&s->guessed, most_experts, error);
 }
@@ -64,7 +69,8 @@ noria_status stream_open(const schedule *plan, device devices[N_PLACES], notice_
     const noria_settings *settings = setup->settings;
     expert_stream *s = *out = malloc(sizeof *s);
     if (!s) return out_of_memory(error);
-    *s = (expert_stream){.program = setup->program, .control = settings->control, .devices = devices};
+    *s = (expert_stream){
+        .program = setup->program, .control = settings->control, .devices = devices, .trial_layer = NORIA_NONE};
     TRY(list_layers(s, plan, error));
     /* Where only the GPU's memory is short, the host's cache has room for every expert. */
     uint64_t host_budget = settings->expert_cache_bytes ? settings->expert_cache_bytes : UINT64_MAX;
@@ -82,6 +88,7 @@ void stream_close(expert_stream *s) {
     host_close(&s->host);
     tally_free(&s->needed);
     tally_free(&s->guessed);
+    free(s->grades);
     free(s->wave);
     free(s->host_uses);
     free(s->layer_of_op);
@@ -109,6 +116,9 @@ static expert_id guessed_expert(const expert_stream *s, int32_t i) {
 static noria_status read_needs(expert_stream *s, const noria_op *op, int32_t n_rows, noria_error *error) {
     int32_t n_experts = layer_experts(&s->layers[s->layer]);
     TRY(tally_read(&s->needed, &s->devices[op->place], op->experts.routing, n_rows, n_experts, NULL, error));
+    for (int32_t e = 0; e < n_experts && s->trial_layer == s->layer; e++)
+        if (s->grades[e] != NORIA_NONE) trust_learn(&s->trust, s->grades[e], s->needed.uses[e]);
+    s->trial_layer = NORIA_NONE;
     /* The host learns only of what the GPU lacks, so the two caches come to hold different experts. */
     for (int32_t e = 0; e < n_experts; e++)
         s->host_uses[e] = in_gpu_cache(s, (expert_id){s->layer, e}) ? 0 : s->needed.uses[e];
@@ -126,6 +136,21 @@ static bool next_experts_stream(const expert_stream *s) {
     return op == s->layers[s->layer + 1].op;
 }
 
+/* Puts each guess that needs a read on trial, and keeps those of the grades that have done well. */
+static void sift_guesses(expert_stream *s) {
+    tally_sort_by_share(&s->guessed);
+    s->trial_layer = s->layer + 1;
+    for (int32_t e = 0; e < layer_experts(&s->layers[s->trial_layer]); e++) s->grades[e] = NORIA_NONE;
+    int32_t kept = 0;
+    for (int32_t i = 0; i < s->guessed.n_named; i++) {
+        expert_id id = guessed_expert(s, i);
+        bool needs_read = !in_gpu_cache(s, id) && slots_find(&s->host.cache, id) == NORIA_NONE;
+        if (needs_read) s->grades[id.expert] = trust_grade(i, s->guessed.n_named);
+        if (!needs_read || trust_allows(&s->trust, s->grades[id.expert])) s->guessed.named[kept++] = id.expert;
+    }
+    s->guessed.n_named = kept;
+}
+
 static noria_status read_guesses(expert_stream *s, const noria_op *op, const noria_batch *batch, noria_error *error) {
     s->guessed.n_named = s->n_guesses_read = s->n_guesses_uploaded = 0;
     if (op->experts.lookahead == NORIA_NONE || !next_experts_stream(s)) return NORIA_OK;
@@ -134,7 +159,7 @@ static noria_status read_guesses(expert_stream *s, const noria_op *op, const nor
     bool narrows = buffers[s->program->ops[next->op].input].outputs_only && !buffers[op->input].outputs_only;
     TRY(tally_read(&s->guessed, &s->devices[op->place], op->experts.lookahead, s->needed.n_rows, layer_experts(next),
                    narrows ? batch : NULL, error));
-    if (!is_wide(&s->guessed)) tally_sort_by_share(&s->guessed); /* a wide step uses them in ascending order */
+    if (!is_wide(&s->guessed)) sift_guesses(s); /* a wide step uses nearly all, in ascending order */
     for (int32_t i = 0; i < s->guessed.n_named; i++) {
         expert_id id = guessed_expert(s, i);
         slots_set_urgency(nearest_cache(s, id.layer), id, GUESSED);
