@@ -18,7 +18,7 @@ from noria.engine.footprint import host_slot_bytes
 from noria.engine.machine import default_threads
 from noria.engine.pages import pages_for
 from noria.engine.plan import MemoryPlan, PlanRequest, plan_memory
-from noria.engine.runtime import Runtime, Settings, Span, Stats
+from noria.engine.runtime import Repack, Runtime, Settings, Span, Stats
 from noria.files.gguf_reader import ModelFile
 from noria.models import build_program
 from noria.text.template import ChatTemplate
@@ -55,7 +55,7 @@ def disk_rate(path: Path, size: int) -> float:
 
 def decode(plan: MemoryPlan, threads: int, prompt: list[int], end_tokens: frozenset[int]) -> Reply:
     pages = range(pages_for(plan.context))
-    with Runtime(plan.program, plan.apply(Settings(threads=threads))) as runtime:
+    with Runtime(plan.program, plan.apply(Settings(threads=threads, repack=Repack.ON))) as runtime:
         tokens = list(runtime.step_greedy([Span(prompt, 0, pages)]))
         before, start = runtime.stats(), time.perf_counter()
         while len(prompt) + len(tokens) < plan.context and tokens[-1] not in end_tokens:

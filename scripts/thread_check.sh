@@ -9,7 +9,8 @@ if [ "${1:-}" = --quick ]; then
 fi
 
 CFLAGS="-O1 ${CFLAGS:-}" python build.py --folder .build/thread --sanitize thread
-export NORIA_LIB_DIR=.build/thread/lib PYTHONPATH=cli
+# OpenBLAS synchronises its threads in a way that the sanitizer cannot see.
+export NORIA_LIB_DIR=.build/thread/lib PYTHONPATH=cli OPENBLAS_NUM_THREADS=1
 export TSAN_OPTIONS="halt_on_error=1 exitcode=66 die_after_fork=0 ${TSAN_OPTIONS:-}"
 # Older sanitizers cannot start with the address randomisation of newer kernels.
 setarch --addr-no-randomize env LD_PRELOAD="$("${CC:-cc}" -print-file-name=libtsan.so)" \
