@@ -24,13 +24,14 @@ typedef struct {
 } page_pool;
 
 typedef struct {
-    size_t packed_size; /* of the packed copy, which the matrix then points to; 0 if there is none */
-    matrix first;       /* a stack's other matrices follow it */
-    bool multiplied;    /* a resident matrix of products, rather than a vector or only a table */
+    matrix first;    /* a stack's other matrices follow it */
+    bool multiplied; /* a resident matrix of products, rather than a vector or only a table */
 } cpu_weight;
 
 /* The move to the packed layout, and the steps that it would have made faster. */
 typedef struct {
+    uint8_t *memory;
+    size_t size, used;
     int32_t next; /* weight */
     double seconds_spent, narrow_seconds;
 } packing;

@@ -18,7 +18,8 @@ static size_t packed_matrix_bytes(const backend *b, const matrix *m) {
 /* 0 for a weight that stays as it is. */
 static size_t packed_bytes(const backend *b, int32_t index) {
     const cpu_weight *w = &b->weights[index];
-    return w->multiplied ? (size_t)b->program->weights[index].experts * packed_matrix_bytes(b, &w->first) : 0;
+    return w->multiplied ? ROUND_UP((size_t)b->program->weights[index].experts * packed_matrix_bytes(b, &w->first), 64)
+                         : 0;
 }
 
 noria_status load_weights(backend *b, noria_error *error) {
@@ -35,12 +36,15 @@ noria_status load_weights(backend *b, noria_error *error) {
             b->weights[used[i]].multiplied |= data && w->rows > 1 && op->kind != NORIA_OP_EMBED;
         }
     }
+    if (b->setup->settings->repack == NORIA_REPACK_OFF) return NORIA_OK;
+    for (int32_t i = 0; i < program->n_weights; i++) b->packing.size += packed_bytes(b, i);
+    /* One range, so that small matrices are in huge pages too. Without it the file's layout gives the same answer. */
+    if (!(b->packing.memory = os_reserve(b->packing.size))) b->packing.next = program->n_weights;
     return NORIA_OK;
 }
 
 void free_weights(backend *b) {
-    for (int32_t i = 0; b->weights && i < b->program->n_weights; i++)
-        if (b->weights[i].packed_size) os_release((void *)b->weights[i].first.data, b->weights[i].packed_size);
+    os_release(b->packing.memory, b->packing.size);
     free(b->weights);
 }
 
@@ -74,14 +78,13 @@ static void pack_weight(backend *b, int32_t index) {
     size_t size = packed_bytes(b, index);
     if (!size) return;
     int32_t task_panels = (int32_t)CEIL_DIV(PACK_TASK_BYTES, b->kernels->panel_bytes(w->first.type, w->first.columns));
-    pack_job job = {b, index, task_panels * b->kernels->panel_rows, 0, os_reserve(size)};
-    if (!job.out) return; /* the file's layout gives the same answer */
+    pack_job job = {b, index, task_panels * b->kernels->panel_rows, 0, b->packing.memory + b->packing.used};
     job.tasks_per_matrix = CEIL_DIV(w->first.rows, job.task_rows);
     team_run(b->team, pack_task, &job, b->program->weights[index].experts * job.tasks_per_matrix);
     weight_lock_copy(b->setup->store, job.out, size);
     w->first.data = job.out;
     w->first.packed = true;
-    w->packed_size = size;
+    b->packing.used += size;
 }
 
 void pack_all_weights(backend *b) {
