@@ -4,7 +4,8 @@
     scripts/race.py -m FILE -t 2 -p 512 -n 64 --peer 'llama-bench -rtr 0' --peer 'llama-bench -rtr 1'
 
 Every command gets `-m FILE -t N -p LIST -n LIST -r N -o json`, and `-d N` where the depth is not 0. It must print a
-JSON list of objects with `n_prompt`, `n_gen` and `avg_ts`. Each test is scored against the peer whose median is best.
+JSON list of objects with `n_prompt`, `n_gen` and `samples_ts`. A run's first sample is dropped, since some peers warm
+up on one token and would pay for touching their buffers. Each test is scored against the peer whose median is best.
 """
 
 import argparse
@@ -66,7 +67,7 @@ def measure(command: str, trials: list[Trial], threads: int, repetitions: int) -
     """The rate of each trial, from one run. They share their model and depth."""
     prompts = ",".join(str(trial.n_prompt) for trial in trials if trial.n_prompt) or 0
     replies = ",".join(str(trial.n_gen) for trial in trials if trial.n_gen) or 0
-    flags = {"-m": trials[0].model, "-t": threads, "-p": prompts, "-n": replies, "-r": repetitions, "-o": "json"}
+    flags = {"-m": trials[0].model, "-t": threads, "-p": prompts, "-n": replies, "-r": repetitions + 1, "-o": "json"}
     if trials[0].n_depth:
         flags["-d"] = trials[0].n_depth
     arguments = shlex.split(command) + [str(item) for pair in flags.items() for item in pair]
@@ -77,7 +78,7 @@ def measure(command: str, trials: list[Trial], threads: int, repetitions: int) -
     start = next((index for index, line in enumerate(lines) if line.startswith("[")), 0)  # some peers log to stdout
     try:
         rows, _ = json.JSONDecoder().raw_decode("\n".join(lines[start:]))
-        rates = {(row["n_prompt"], row["n_gen"]): float(row["avg_ts"]) for row in rows}
+        rates = {(row["n_prompt"], row["n_gen"]): statistics.fmean(row["samples_ts"][1:]) for row in rows}
         return [rates[trial.n_prompt, trial.n_gen] for trial in trials]
     except (ValueError, KeyError, TypeError):
         raise RaceError(f"{shlex.join(arguments)} did not print a result for each test:\n{done.stdout}") from None
@@ -124,17 +125,19 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-m", "--model", action="append", required=True, help="a GGUF file; repeatable")
     parser.add_argument("--peer", action="append", required=True, help="a command with its settings; repeatable")
-    parser.add_argument("--noria", default=f"{shlex.quote(sys.executable)} -m noria bench", help="our command")
+    parser.add_argument(
+        "--noria", default=f"{shlex.quote(sys.executable)} -m noria bench --no-warmup", help="our command"
+    )
     parser.add_argument("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("-p", "--n-prompt", type=counts, default=[512], help="a comma list; 0 for none")
     parser.add_argument("-n", "--n-gen", type=counts, default=[64], help="a comma list; 0 for none")
     parser.add_argument("-d", "--n-depth", type=counts, default=[0], help="a comma list")
-    parser.add_argument("-r", "--repetitions", type=int, default=2, help="within each run (default: 2)")
+    parser.add_argument("-r", "--repetitions", type=int, default=1, help="timed, within each run (default: 1)")
     parser.add_argument("--rounds", type=int, default=6, help="pairs for each test (default: 6)")
     parser.add_argument("--json", action="store_true", help="print one object for each test, with every sample")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(options.rounds, options.repetitions) < 1:
+        parser.error("--rounds and --repetitions must be at least 1")
     if not any(options.n_prompt + options.n_gen):
         parser.error("-p and -n leave nothing to measure")
     return options
