@@ -24,7 +24,7 @@ from noria.models import build_program
 from noria.text.template import ChatTemplate
 from noria.text.tokenizer import Tokenizer
 
-SECTOR, DISK_DEPTH, DISK_SECONDS = 4096, 8, 0.5
+SECTOR, HUGE_PAGE, DISK_DEPTH, DISK_SECONDS = 4096, 2 << 20, 8, 0.5
 
 
 @dataclass
@@ -39,11 +39,15 @@ def disk_rate(path: Path, size: int) -> float:
     size -= size % SECTOR
     descriptor, sectors = os.open(path, os.O_RDONLY | os.O_DIRECT), (path.stat().st_size - size) // SECTOR
 
-    def read(seed: int) -> int:
-        buffer, offsets, total = mmap.mmap(-1, 4 << 20 | size, mmap.MAP_PRIVATE), random.Random(seed), 0
-        buffer.madvise(mmap.MADV_HUGEPAGE)
+    stride = size + -size % HUGE_PAGE
+    memory = mmap.mmap(-1, DISK_DEPTH * stride, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    memory.write(bytes(len(memory)))
+
+    def read(thread: int) -> int:
+        buffer, offsets, total = memoryview(memory)[thread * stride :][:size], random.Random(), 0
         while time.perf_counter() < start + DISK_SECONDS:
-            total += os.preadv(descriptor, [memoryview(buffer)[:size]], offsets.randrange(sectors) * SECTOR)
+            total += os.preadv(descriptor, [buffer], offsets.randrange(sectors) * SECTOR)
         return total
 
     with ThreadPoolExecutor(DISK_DEPTH) as pool:

@@ -17,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from stream_bench import HUGE_PAGE, disk_rate
+
 from noria.engine.machine import default_threads
 
 GB = 1e9
@@ -76,6 +78,8 @@ def main() -> None:
             figures = run_cold([*command, *map(str, shared)], options.model)
             print(f"| {name} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
     drop_from_page_cache(options.model)
+    rate = sorted(disk_rate(options.model, HUGE_PAGE) for _ in range(5))[2]
+    print(f"The disk reads {rate / GB:.1f} GB/s.")
 
 
 if __name__ == "__main__":

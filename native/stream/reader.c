@@ -1,4 +1,4 @@
-/* Plain pread: at these sizes io_uring reads no faster, and containers often forbid it. */
+/* Plain pread: containers often forbid io_uring, and batching the system calls gains nothing at these sizes. */
 #include "reader.h"
 
 #include <pthread.h>
