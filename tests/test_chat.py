@@ -101,11 +101,13 @@ def test_mistakes_are_named_and_cost_nothing(chat, tmp_path):
         "/load notes.txt": "not a saved chat",
         "/save notes.txt": "left as it is",
         "/save": "name the file",
+        "/save /": "not a regular file",
+        "/save " + "x" * 300: "too long",
         "x" * 600: "window holds 512",
     }
     done = chat("one", *mistakes, "two", code=1)
     errors = [line for line in done.stderr.splitlines() if "error:" in line]
-    assert all(cause in error for cause, error in zip([*mistakes.values(), "13 of"], errors, strict=True)), errors
+    assert all(cause in error for cause, error in zip([*mistakes.values(), "15 of"], errors, strict=True)), errors
     assert done.bits == chat("one", "two").bits and (tmp_path / "notes.txt").read_text() == "x" * 600
 
 

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from noria.errors import FAILED, INTERRUPTED, WRONG_USAGE, Cancelled, NoriaError, UsageError
+from noria.errors import FAILED, INTERRUPTED, WRONG_USAGE, Cancelled, NoriaError, UsageError, describe
 
 
 def run(arguments: list[str]) -> int:
@@ -19,12 +19,9 @@ def run(arguments: list[str]) -> int:
         if problem.args:
             Console().error(str(problem))
         return FAILED
-    except NoriaError as problem:
-        Console().error(str(problem))
+    except (NoriaError, OSError) as problem:
+        Console().error(describe(problem))
         return WRONG_USAGE if isinstance(problem, UsageError) else FAILED
-    except OSError as problem:
-        Console().error(f"{problem.filename}: {problem.strerror}" if problem.filename else str(problem))
-        return FAILED
     except MemoryError:
         Console().error("out of memory")
         return FAILED

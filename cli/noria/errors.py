@@ -13,3 +13,9 @@ class UsageError(NoriaError):
 
 class Cancelled(NoriaError):
     """The cancel flag ended a load or a step."""
+
+
+def describe(problem: NoriaError | OSError) -> str:
+    if isinstance(problem, OSError) and problem.filename:
+        return f"{problem.filename}: {problem.strerror}"
+    return str(problem)

@@ -54,7 +54,7 @@ def atomic_write(path: Path, private: bool = False) -> Iterator[Path]:
     by its owner only. An OSError in the block becomes a NoriaError.
     """
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name}.partial")
+    partial = target.parent / f".{target.name}.partial"
     try:
         if target.exists() and not target.is_file():
             raise NoriaError(f"cannot write {path}: it is not a regular file")

@@ -9,7 +9,7 @@ from noria.commands.session import Session
 from noria.engine.conversation import Conversation, Message
 from noria.engine.generation import Generation, check_prompt
 from noria.engine.sampling import TokenProbability
-from noria.errors import NoriaError
+from noria.errors import NoriaError, describe
 from noria.files.saved_chat import SavedChat, read_chat, state_path, write_chat
 
 TRACED_TOKENS = 4096
@@ -72,8 +72,8 @@ class Dialogue:
             return
         try:
             self.session.snapshots.save(state_path(path), self.session.sequence)
-        except NoriaError as problem:
-            self._console.notice(f"the messages are saved, but loading them will compute them again: {problem}")
+        except (NoriaError, OSError) as problem:
+            self._console.notice(f"the messages are saved, but will be computed again: {describe(problem)}")
 
     def load(self, path: Path) -> None:
         self._replace(Conversation.from_messages(*read_chat(path)))

@@ -8,7 +8,7 @@ from noria.commands.chat.slash import Commands, Quit, parse_command
 from noria.commands.chat.views import model_line
 from noria.commands.inputs import read_lines
 from noria.commands.session import Session
-from noria.errors import Cancelled, NoriaError
+from noria.errors import Cancelled, NoriaError, describe
 
 
 class Chat:
@@ -33,9 +33,9 @@ class Chat:
                 self._commands.run(*command)
             elif text.strip() or dialogue.attachments:
                 dialogue.ask(text)
-        except NoriaError as problem:
+        except (NoriaError, OSError) as problem:
             self._failures += 1
-            self._console.error(str(problem))
+            self._console.error(describe(problem))
         if dialogue.last and dialogue.last is not last:
             if dialogue.last.finish_reason == "cancelled":
                 raise Cancelled("cancelled")
