@@ -1,5 +1,6 @@
 """Chat messages to token ids, through the model's own template."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -93,9 +94,9 @@ class ChatTemplate:
             if message.get("role") != "assistant" and isinstance(message.get("content"), str) and message["content"]
         }
         probe = [{**m, "content": stand_ins[at]} if at in stand_ins else m for at, m in enumerate(messages)]
-        text = self._sandbox.render(variables | {"messages": probe}).lower()
+        shown = set(re.findall(r"noria\d+shown", self._sandbox.render(variables | {"messages": probe}).lower()))
         for index, stand_in in stand_ins.items():
-            if stand_in not in text:
+            if stand_in not in shown:
                 raise TemplateRefusal(f"it leaves out message {index + 1}, of role {messages[index].get('role')!r}")
 
     def _skip_reasoning(self, prompt: str, variables: dict[str, Any]) -> str:
