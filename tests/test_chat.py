@@ -149,6 +149,27 @@ def test_a_saved_chat_resumes_with_its_state_and_outlives_it(chat, tmp_path):
     assert chat("/load first.json", "two").bits == whole.bits[1:]
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [["one", "{}", "/undo"], ["{}" * 10, "/save end.json", "/reset", "one"], ["/system {}", "one", "/system none"]],
+    ids=["undo", "reset", "system"],
+)
+def test_what_was_taken_back_is_in_no_saved_state(chat, tmp_path, lines):
+    def saved(secret):
+        (tmp_path / "cache").unlink(missing_ok=True)
+        chat(*(line.replace("{}", secret) for line in lines), options=["--prompt-cache", "cache"])
+        return [(tmp_path / name).read_bytes() for name in ("end.json.state", "cache")]
+
+    assert saved("1234") == saved("9876")
+
+
+def test_a_state_that_is_saved_after_an_undo_resumes_exactly(chat):
+    whole = chat("one", "mistake", "/undo", "/save first.json", "two")
+    resumed = chat("/load first.json", "two")
+    assert resumed.bits == whole.bits[2:] == chat("one", "two").bits[1:]
+    assert resumed.stats[0]["reused_tokens"] >= whole.stats[1]["reused_tokens"]
+
+
 def test_a_chat_uses_the_prompt_cache(chat):
     cold, warm = (chat("one", options=["--prompt-cache", "cache", "-sys", "x" * 100]) for _ in range(2))
     assert warm.bits == cold.bits and warm.stats[0]["reused_tokens"] == warm.stats[0]["prompt_tokens"] - 1

@@ -197,6 +197,13 @@ class Session:
         self.console.detail(f"restored {len(self.sequence.tokens)} tokens in {self._restore_seconds:.3f} s")
         return tokens
 
+    def erase_all_but(self, prompt: Sequence[int]) -> None:
+        """Leave nothing that could be saved of the tokens that `prompt` does not share."""
+        self._last_prompt = self._last_prompt[: common_prefix(self._last_prompt, prompt)]
+        self.sequence.roll_back(common_prefix(self.sequence.tokens, prompt))
+        with cancel_on_interrupt(self.engine.runtime.control, patient=True):
+            self.snapshots.wipe_past_the_end(self.sequence)
+
     def update_prompt_cache(self) -> None:
         """Write the prompt cache, unless it holds the last prompt already."""
         if self.prompt_cache is None or self._cached_tokens is None or not self.writes_cache:

@@ -10,6 +10,7 @@ from noria.engine.binding import LIBRARY_FOLDER
 from noria.engine.loading import Engine
 from noria.engine.pages import PagedSequence, common_prefix, pages_for
 from noria.engine.program import PAGE_POSITIONS, Route
+from noria.engine.scheduler import Feed
 from noria.files.fingerprint import fingerprint
 from noria.files.reporter import Reporter
 from noria.files.saved_state import Header, StateMiss, StateReader, open_state, write_state
@@ -68,6 +69,14 @@ class Snapshots:
 
         with self._reporter.bar("saving", "B", lambda: (written, count * page_bytes)):
             write_state(path, header, pages())
+
+    def wipe_past_the_end(self, sequence: PagedSequence) -> None:
+        """The last page still holds the KV of tokens that were rolled back. Only the back end knows where."""
+        start = len(sequence.tokens) - len(sequence.tokens) % PAGE_POSITIONS
+        if tail := sequence.tokens[start:]:
+            sequence.roll_back(start)
+            self._runtime.write_page(sequence.prepare(tail, 0).pages[-1], bytes(self._runtime.page_bytes))
+            self._engine.scheduler.run(Feed(sequence, tail, len(tail)))
 
     def _check(self, header: Header) -> None:
         for key, reason in _REASONS.items():

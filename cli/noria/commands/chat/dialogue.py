@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from noria.commands.reports import counted
@@ -29,6 +30,7 @@ class Dialogue:
         self.last: Generation | None = None
         self._unanswered: Message | None = None
         self._attempt = 0
+        self._took_back = False  # whether the computed state may hold text that the conversation does not
 
     def count_tokens(self, text: str) -> int:
         """Raises if the text alone overfills the window."""
@@ -42,6 +44,7 @@ class Dialogue:
         several = len(self.attachments) > 1
         files = [f"{name}:\n{content}" if several else content for name, content in self.attachments]
         self.attachments, self._attempt = [], 0
+        self._took_back |= self._unanswered is not None
         self._unanswered = {"role": "user", "content": "\n\n".join(filter(None, [*files, text]))}
         self._answer(self.conversation.copy(), self._unanswered)
 
@@ -66,12 +69,16 @@ class Dialogue:
         self._replace(Conversation(self.conversation.system))
         self.attachments = []
 
+    def set_system(self, text: str | None) -> None:
+        self.conversation.system = text
+        self._took_back |= bool(self.session.sequence.tokens)
+
     def save(self, path: Path) -> None:
         write_chat(path, SavedChat(self.conversation.messages(), self.conversation.dropped))
-        if not self.session.sequence.tokens or not self.conversation.turns:
-            return
         try:
-            self.session.snapshots.save(state_path(path), self.session.sequence)
+            self._erase_taken_back()
+            if self.session.sequence.tokens or state_path(path).exists():
+                self.session.snapshots.save(state_path(path), self.session.sequence)
         except (NoriaError, OSError) as problem:
             self._console.notice(f"the messages are saved, but will be computed again: {describe(problem)}")
 
@@ -79,10 +86,25 @@ class Dialogue:
         self._replace(Conversation.from_messages(*read_chat(path)))
         self.session.restore_state(state_path(path))
 
+    def update_prompt_cache(self) -> None:
+        if self.session.prompt_cache is not None and self.session.writes_cache:
+            self._erase_taken_back()
+            self.session.update_prompt_cache()
+
+    def _erase_taken_back(self) -> None:
+        """A state spells out its text, so what the user took back must not reach the disk in one."""
+        if self._took_back or self._unanswered:
+            messages, next_prompt = self.conversation.messages(self.conversation.dropped), []
+            with suppress(NoriaError):  # a template may refuse two user messages in a row
+                next_prompt = self.session.prompter.encode([*messages, {"role": "user", "content": ""}])
+            self.session.erase_all_but(next_prompt)
+            self._took_back = False
+
     def _replace(self, conversation: Conversation) -> None:
         if not self._stateless:
             conversation.recall(self.session.prompter, self._reserve())
         self.conversation, self._unanswered, self._attempt = conversation, None, 0
+        self._took_back |= bool(self.session.sequence.tokens)
         self.trace.clear()
 
     def _reserve(self) -> int:

@@ -21,7 +21,7 @@ class Chat:
     def run(self, first_message: str | None) -> None:
         with suppress(Quit):
             (self._from_terminal if os.isatty(0) else self._from_pipe)(first_message)
-        self._session.update_prompt_cache()
+        self._dialogue.update_prompt_cache()
         if self._failures and not os.isatty(0):
             raise NoriaError(f"{self._failures} of the input's lines failed, as told above")
 

@@ -123,7 +123,7 @@ class Commands:
             self._console.report(conversation.system or "There is no system message.")
             return
         self._dialogue.count_tokens(text)
-        conversation.system = None if text == "none" else text
+        self._dialogue.set_system(None if text == "none" else text)
         self._console.status(f"The system message is {'removed' if conversation.system is None else 'set'}.")
 
     def read(self, name: str) -> None:
