@@ -175,6 +175,13 @@ def test_a_chat_uses_the_prompt_cache(chat):
     assert warm.bits == cold.bits and warm.stats[0]["reused_tokens"] == warm.stats[0]["prompt_tokens"] - 1
 
 
+def test_a_prompt_cache_does_not_displace_the_longer_state_of_a_loaded_chat(chat):
+    chat("other", options=["--prompt-cache", "cache"])
+    whole = chat("one", "/save first.json", "two")
+    resumed = chat("/load first.json", "two", options=["--prompt-cache", "cache"])
+    assert resumed.bits == whole.bits[1:] and resumed.stats[0]["reused_tokens"] == whole.stats[1]["reused_tokens"]
+
+
 def test_version_1_of_the_saved_chat_opens(tmp_path):
     path = tmp_path / "chat.json"
     path.write_text(

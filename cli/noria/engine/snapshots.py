@@ -86,7 +86,7 @@ class Snapshots:
             raise StateMiss("it is damaged")
 
     def restore(self, path: Path, sequence: PagedSequence, prompt: Sequence[int] | None = None) -> list[int]:
-        """Replace the sequence by as much of the state as `prompt` shares, or the window holds.
+        """Replace the sequence by as much of the state as `prompt` shares, or the window holds, if that gains.
 
         Returns all the file's tokens. Raises StateMiss, or OSError if the file cannot be read.
         """
@@ -95,6 +95,8 @@ class Snapshots:
             self._check(reader.header)
             tokens = reader.header.tokens
             length = min(len(tokens) if prompt is None else common_prefix(tokens, prompt), self._engine.context)
+            if common_prefix(sequence.tokens, tokens if prompt is None else prompt) >= length:
+                return tokens
             sequence.roll_back(0)
             try:
                 with self._reporter.bar("restoring", "tok", lambda: (len(sequence.tokens), length)):
