@@ -128,6 +128,7 @@ def test_an_overfull_chat_drops_whole_turns_keeps_the_system_message_and_says_so
     assert all(reply["finish_reason"] == "length" for reply in done.replies)
     dropped = read_chat(tmp_path / "end.json").dropped_turns
     assert dropped > 0
+    assert f"oldest {dropped} turns" in chat("/load end.json", options=["-c", 128]).stderr
     (tmp_path / "kept.json").write_text(json.dumps([done.messages[0], *done.messages[1 + 2 * dropped : -2]]))
     assert chat("/load kept.json", questions[-1]).bits == done.bits[-1:]
 

@@ -85,6 +85,8 @@ class Dialogue:
     def load(self, path: Path) -> None:
         self._replace(Conversation.from_messages(*read_chat(path)))
         self.session.restore_state(state_path(path))
+        if self.conversation.dropped and not self._stateless:
+            self._tell_of_dropped(self.conversation)
 
     def update_prompt_cache(self) -> None:
         if self.session.prompt_cache is not None and self.session.writes_cache:
@@ -115,11 +117,14 @@ class Dialogue:
         prompt = conversation.fit(self.session.prompter, reserve)
         check_prompt(prompt, engine.context, engine.runtime.program.n_logits)
         if conversation.dropped > before:
-            self._console.notice(
-                f"the window of {engine.context} tokens is full, so the model no longer sees the oldest "
-                f"{counted(conversation.dropped, 'turn')} (/save still keeps all)"
-            )
+            self._tell_of_dropped(conversation)
         return prompt
+
+    def _tell_of_dropped(self, conversation: Conversation) -> None:
+        self._console.notice(
+            f"the window of {self.session.engine.context} tokens is full, so the model no longer sees the oldest "
+            f"{counted(conversation.dropped, 'turn')} (/save still keeps all)"
+        )
 
     def _answer(self, conversation: Conversation, message: Message) -> None:
         session = self.session
