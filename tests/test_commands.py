@@ -66,6 +66,11 @@ def test_old_line_ends_are_newlines_and_an_empty_file_is_no_prompt(noria, model,
     assert "empty" in noria.error(*model, "-f", "/dev/null")
 
 
+def test_the_standard_input_gives_one_text_only(noria, model, reply):
+    assert "only one" in noria.error(*model, "-sysf", "-", input="rules", code=2)
+    assert reply("-sysf", "-", "-p", "a", input="rules")["token_ids"] == reply("-sys", "rules", "-p", "a")["token_ids"]
+
+
 def test_a_template_file_gets_the_system_message_and_the_variables(reply, tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text("{% for m in messages %}{{ m.content }}{{ mark }}{% endfor %}\n")

@@ -4,7 +4,7 @@ import os
 
 from noria import __version__
 from noria.commands.console import Console
-from noria.commands.inputs import read_text
+from noria.commands.inputs import STDIN, read_text
 from noria.commands.options import (
     ContextOptions,
     JsonOptions,
@@ -64,6 +64,9 @@ def run(
 
     has_text = text.prompt is not None or text.file is not None
     chats = prompting.interactive or (not has_text and os.isatty(0))
+    prompt_is_piped = text.file == STDIN or not (has_text or chats)
+    if [prompt_is_piped, prompting.system_file == STDIN, prompting.template_file == STDIN].count(True) > 1:
+        raise UsageError("the standard input can give only one of the prompt, -sysf and --chat-template-file")
     message = text.read(read_text) if has_text or not chats else None
     if message == "" and not has_text:
         raise UsageError("the standard input is empty; give a prompt with -p or -f, or chat with -i")
