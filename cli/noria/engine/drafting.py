@@ -11,7 +11,6 @@ from itertools import islice
 
 from noria.engine.drafting_cost import StepCost
 from noria.engine.drafting_guesses import Guesser
-from noria.errors import UsageError
 
 _LEAST_GAIN = 1.01  # below this, a draft's expected gain is within the error of the estimates
 # A plain step also shows whether a match goes on, so a doubtful draft gains less over waiting than its odds say.
@@ -32,18 +31,6 @@ class LookupOptions:
     guard_distinct: int = 2  # a draft of three or more needs this many different tokens
     guard_tail: int = 4  # a run of one token this long is not drafted further; 0 is off
     loop_warn: int = 64  # output that has cycled for this many tokens is a loop; 0 is off
-
-    def __post_init__(self) -> None:
-        for flag, value, least in (
-            ("k", self.k, 1),
-            ("ngram", self.ngram, 1),
-            ("min-hist", self.min_history, 0),
-            ("guard-distinct", self.guard_distinct, 0),
-            ("guard-tail", self.guard_tail, 0),
-            ("loop-warn", self.loop_warn, 0),
-        ):
-            if value is not None and value < least:
-                raise UsageError(f"--pld-{flag} must be at least {least}, not {value}")
 
     @property
     def longest_draft(self) -> int:

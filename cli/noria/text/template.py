@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from noria.errors import NoriaError, UsageError
+from noria.errors import NoriaError
 from noria.text.reasoning import STYLES, left_open
 from noria.text.sandbox import SandboxedTemplate, TemplateRefusal
 from noria.text.sources import Notify
@@ -31,8 +31,6 @@ class ChatTemplate:
         reasoning: str = "auto",
         notify: Notify = ignore,
     ) -> None:
-        if reasoning not in ("on", "off", "auto"):
-            raise UsageError(f"reasoning must be on, off or auto, not {reasoning!r}")
         self.reasoning = reasoning
         self._tokenizer, self._notify = tokenizer, notify
         self._sandbox = SandboxedTemplate(source) if isinstance(source, str) else source
