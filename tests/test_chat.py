@@ -164,6 +164,17 @@ def test_what_was_taken_back_is_in_no_saved_state(chat, tmp_path, lines):
     assert saved("1234") == saved("9876")
 
 
+def test_what_was_edited_out_of_a_saved_chat_leaves_its_state_at_the_next_save(chat, tmp_path):
+    def saved(secret):
+        (tmp_path / "end.json").write_text(
+            json.dumps({"format": "noria-chat", "version": 1, "messages": chat("one", secret).messages[:2]})
+        )
+        chat("/load end.json")
+        return (tmp_path / "end.json.state").read_bytes()
+
+    assert saved("1234") == saved("9876")
+
+
 def test_a_state_that_is_saved_after_an_undo_resumes_exactly(chat):
     whole = chat("one", "mistake", "/undo", "/save first.json", "two")
     resumed = chat("/load first.json", "two")

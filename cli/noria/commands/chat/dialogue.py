@@ -85,6 +85,7 @@ class Dialogue:
     def load(self, path: Path) -> None:
         self._replace(Conversation.from_messages(*read_chat(path)))
         self.session.restore_state(state_path(path))
+        self._took_back |= bool(self.session.sequence.tokens)  # the messages may have been edited since
         if self.conversation.dropped and not self._stateless:
             self._tell_of_dropped(self.conversation)
 
