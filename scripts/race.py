@@ -149,7 +149,7 @@ def main() -> None:
     if not options.json:
         print("| Model | Test | Noria t/s | Peer t/s | Ratio | Interval | Best peer |\n" + "|---" * 7 + "|")
     for model, depth in itertools.product(options.model, options.n_depth):
-        trials = [Trial(model, *shape, depth) for shape in shapes]
+        trials = [Trial(model, n_prompt, n_gen, depth) for n_prompt, n_gen in shapes]
         try:
             results = race(trials, options)
         except (RaceError, OSError) as problem:
