@@ -79,7 +79,7 @@ class Graph:
 
     def _add(self, rule: str, output: Path, inputs: list[Path], compiler: str, flags: str) -> Path:
         self.lines.append(f"build {output}: {rule} {' '.join(map(str, inputs))}")
-        self.lines.append(f"  compiler = {compiler}\n  flags = {flags}")
+        self.lines.append(f"  compiler = {compiler}\n  flags = {' '.join(flags.split())}")
         return output
 
     def compile(self, source: Path, compiler: str, flags: str, variant: str = "", report: bool = False) -> Path:

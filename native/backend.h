@@ -79,7 +79,8 @@ typedef struct {
     /* Page-locks host memory for uploads, until the close; false if refused (uploads still work). */
     bool (*pin)(backend *b, void *memory, size_t size);
     /* Queues a copy of an expert of `op` into a slot, behind every queued wave that reads the slot.
-     * Waves may name `*on_device` at once: they wait for the copy on the device. */
+     * Waves may name `*on_device` at once: they wait for the copy on the device.
+     * The matrices lie in one allocation: short gaps between them may be read too. */
     noria_status (*upload)(backend *b, int32_t op, const expert_ref *source, int32_t slot, expert_ref *on_device,
                            noria_error *error);
     /* Whether the slot's last upload has finished reading host memory; `wait` blocks until it has. */

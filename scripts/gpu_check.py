@@ -5,6 +5,7 @@ Stages, all by default:
   build        the library, and the plug-in for this card
   conformance  every test that runs on a GPU
   sanitizer    compute-sanitizer's memcheck and racecheck over a part of those tests (CUDA only)
+  older        the kernels for sm_75 and sm_80, which the driver translates, on a part of those tests (CUDA only)
   equality     Qwen3-30B-A3B's shape gives the same bits resident, streamed from memory or disk, and with drafts
   dense        the speed of Llama-2-7B's shape
   sparse       the speed of Qwen3-30B-A3B's shape, resident
@@ -33,6 +34,9 @@ SANITIZED_TESTS = {
     "memcheck": "whole_layer or batch_splits or every_tier",
     "racecheck": "whole_layer and (Q4_0 or Q6_K or F16)",
 }
+OLDER_TARGETS = ["sm_75", "sm_80"]
+OLDER_TESTS = "whole_layer or head_sizes or mixed or every_batch_size or every_tier"
+CUDA_STAGES = ["sanitizer", "older"]
 EQUALITY_LAYERS = 4
 
 
@@ -46,7 +50,7 @@ DENSE, SPARSE = Model("llama-2-7b"), Model("qwen3-30b-a3b")
 SPARSE_ON_DISK = SPARSE._replace(on_disk=True)
 SHALLOW = SPARSE_ON_DISK._replace(layers=EQUALITY_LAYERS)
 STAGE_MODELS = {"equality": SHALLOW, "dense": DENSE, "sparse": SPARSE, "link": SPARSE, "disk": SPARSE_ON_DISK}
-STAGES = ["build", "conformance", "sanitizer", *STAGE_MODELS]
+STAGES = ["build", "conformance", *CUDA_STAGES, *STAGE_MODELS]
 
 
 class StageFailed(Exception):
@@ -64,11 +68,12 @@ class Check:
         self.models: dict[Model, Future[Path]] = {}
         self.figures: list[str] = []
 
-    def run(self, *words: object, capture: bool = False) -> str:
+    def run(self, *words: object, capture: bool = False, **variables: str) -> str:
         command = [str(word) for word in words]
         options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE if capture else None}
+        environment = self.environment | variables
         try:
-            result = subprocess.run(command, cwd=ROOT, env=self.environment, timeout=self.timeout, text=True, **options)
+            result = subprocess.run(command, cwd=ROOT, env=environment, timeout=self.timeout, text=True, **options)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise StageFailed(str(error)) from None
         if result.returncode:
@@ -127,6 +132,15 @@ class Check:
         with ThreadPoolExecutor() as threads:
             list(threads.map(under, SANITIZED_TESTS))
 
+    def older(self) -> None:
+        def under(target: str) -> None:
+            folder = ROOT / ".build" / target
+            self.run(sys.executable, "build.py", "--folder", folder, "--cuda", target, capture=True)
+            self.run(*self.pytest(f"cuda and ({OLDER_TESTS})"), NORIA_LIB_DIR=str(folder / "lib"))
+
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(under, OLDER_TARGETS))
+
     def equality(self) -> None:
         prompt = ["-p", "the wheel turns and the buckets rise, " * 8, "--raw", "-c", 1024]
         sampling = ["-n", 48, "--temp", 0, "--ignore-eos", "--logprobs", 4]
@@ -158,7 +172,7 @@ class Check:
             self.record(f"{figure} {share}" if row["n_gen"] or limit in moved else figure)
 
     def dense(self) -> None:
-        self.bench(DENSE, "memory", lambda: self.device_limits["memory"], "-d", "0,2048", "-r", 5)
+        self.bench(DENSE, "memory", lambda: self.device_limits["memory"], "-p", "8,512", "-d", "0,2048", "-r", 5)
 
     def sparse(self) -> None:
         self.bench(SPARSE, "memory", lambda: self.device_limits["memory"], "--stream-experts", "off", "-r", 5)
@@ -209,7 +223,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.stages) - set(STAGES):
         parser.error(f"there is no stage {unknown.pop()!r}")
-    stages = arguments.stages or [stage for stage in STAGES if stage != "sanitizer" or arguments.vendor == "cuda"]
+    stages = arguments.stages or [stage for stage in STAGES if stage not in CUDA_STAGES or arguments.vendor == "cuda"]
 
     (ROOT / ".build").mkdir(exist_ok=True)
     roomy = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 48 << 30

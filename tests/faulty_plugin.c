@@ -21,7 +21,7 @@ static noria_status faulty_open(const backend_setup *setup, backend **out, noria
     }
     for (int i = 0; fault_is("wrong type") && i < setup->program->n_weights; i++) {
         noria_weight *weight = (noria_weight *)&setup->program->weights[i];
-        if (weight->type == TYPE_Q5_0 && weight->experts > 1) weight->type = TYPE_Q4_0;
+        if (weight->type == TYPE_Q5_0) weight->type = TYPE_Q4_0;
     }
     for (int i = 0; fault_is("wrong rope") && i < setup->program->n_ops; i++) {
         noria_op *op = (noria_op *)&setup->program->ops[i];

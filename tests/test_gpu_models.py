@@ -160,7 +160,7 @@ def test_drafts_and_streaming_leave_the_reply_unchanged(reply):
     # The bias makes the reply repeat itself, so that drafts are made.
     plain = ["--logit-bias", "97+9", "--logit-bias", "98+9"]
     drafts = [*plain, "--pld", "--pld-ngram", 1, "--pld-fixed-k", "--pld-no-guard", "--pld-min-hist", 1]
-    expected = reply(*plain, "--no-pld")
+    expected = reply(*plain)
     drafted, streamed = reply(*drafts), reply(*drafts, "--gpu-expert-cache", "200K", "--expert-cache", "300K")
     assert drafted["stats"]["drafted"] > 0
     assert streamed["stats"]["expert_misses"] > 0

@@ -51,6 +51,16 @@ DEVICE uint8_t *shared_memory() {
 
 DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
 
+template <class Arguments>
+DEVICE const Arguments &in_place(const Arguments &arguments) {
+    return arguments;
+}
+
+DEVICE int opaque(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 DEVICE void sync_warp() { __syncwarp(); }
 
 template <class T>
@@ -61,6 +71,15 @@ DEVICE T shuffle(T value, int lane) {
 template <class T>
 DEVICE T shuffle_xor(T value, int mask) {
     return __shfl_xor_sync(~0u, value, mask);
+}
+
+DEVICE uint32_t warp_max(uint32_t value) {
+#if ARCHITECTURE >= 800
+    return __reduce_max_sync(~0u, value);
+#else
+    for (int mask = 16; mask; mask /= 2) value = max(value, shuffle_xor(value, mask));
+    return value;
+#endif
 }
 
 DEVICE int dot4(uint32_t a, uint32_t b, int sum) { return __dp4a((int)a, (int)b, sum); }
@@ -83,12 +102,28 @@ DEVICE uint32_t pack_halves(float low, float high) {
     return pair;
 }
 
+DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) { return __byte_perm(a, b, selector); }
+
+DEVICE uint32_t halves_sub(uint32_t a, uint32_t b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+DEVICE uint32_t halves_fma(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
-DEVICE float load_coherent(const float *pointer) { return __ldcg(pointer); }
+DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
+DEVICE float fast_sine(float x) { return __sinf(x); }
+DEVICE float fast_cosine(float x) { return __cosf(x); }
+
+DEVICE float4 load_coherent(const float4 *pointer) { return __ldcg(pointer); }
 DEVICE void prefetch(const void *pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 DEVICE void copy_async(void *shared, const void *global, bool valid) {
@@ -170,6 +205,9 @@ DEVICE void mma_s8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1
 #endif
 }
 
+/* Named only in branches that are discarded here. */
+__device__ float dot2(uint32_t a, uint32_t b, float sum);
+
 /* ---- Bulk copies ---- */
 
 DEVICE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -200,16 +238,12 @@ DEVICE void barrier_wait(uint64_t *barrier, int parity) {
 
 /* ---- Products by four warps ---- */
 
-DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) { return __byte_perm(a, b, selector); }
-
-DEVICE uint32_t halves_sub(uint32_t a, uint32_t b) {
-    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
-
-DEVICE uint32_t halves_fma(uint32_t a, uint32_t b, uint32_t c) {
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
+/* ptxas does not see that a product in flight still reads its registers, and would unpack the next operand into them.
+ * Choosing by a sum keeps the old value alive and the write behind the wait. No arithmetic gives this NaN. */
+DEVICE void group_replace(uint32_t &operand, uint32_t next, float sum) {
+    asm volatile("{.reg .pred never; setp.eq.u32 never, %2, 0xffc12345; selp.b32 %0, %0, %1, never;}"
+                 : "+r"(operand)
+                 : "r"(next), "r"(__float_as_uint(sum)));
 }
 
 DEVICE void group_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

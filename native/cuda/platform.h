@@ -12,10 +12,16 @@
  *                                                   with `overlap` it may start before the kernel ahead of it ends
  * Device
  *   shared_memory()                                 aligned to 1024 bytes
+ *   in_place(arguments)                             the kernel's own; indexing its arrays then makes no copy
+ *   opaque(i)                                       i, but what is derived from it cannot be moved out of a loop
  *   sync_warp(), shuffle(v, lane), shuffle_xor(v, mask)   for int, uint32_t and float
+ *   warp_max(v)                                     of uint32_t, given to every lane
  *   dot4(a, b, sum)                                 four signed bytes by four
  *   half_to_float(bits), pack_halves(low, high)     rounds to nearest
- *   fast_exp2(x), load_coherent(p)                  the latter sees what other blocks wrote before a fence
+ *   halves_sub(a, b), halves_fma(a, b, c)           on pairs of halves
+ *   permute_bytes(a, b, selector)                   each nibble of the selector picks one of the eight bytes
+ *   fast_exp2(x), fast_divide(a, b), fast_sine(x), fast_cosine(x)   the last two for |x| <= pi
+ *   load_coherent(p)                                a float4, with what other blocks wrote before a fence
  *   prefetch(p)                                     a hint for one 128-byte line
  *   copy_async(shared, global, valid)               16 bytes, or zeros where not `valid`
  *   commit_copies(), wait_copies<PENDING>()         this thread's copies, in groups
@@ -23,6 +29,8 @@
  * Where HAS_MMA (fragments as in the PTX manual; elsewhere these need only be declared)
  *   load_matrices(r, row), load_matrices_transposed(r, row)   ldmatrix.x4
  *   mma_f16(c, a, b0, b1), mma_s8(c, a, b0, b1)     m16n8k16 and m16n8k32
+ * Elsewhere
+ *   dot2(a, b, sum)                                 two halves by two, summed as floats
  * Where HAS_BULK_COPY
  *   barrier_init(barrier)                           for one copy at a time
  *   bulk_copy(shared, global, bytes, barrier)       by one thread; completes the barrier's phase
@@ -32,7 +40,8 @@
  *                                                   the step-th 16 halves of 128-byte rows, whose 16-byte chunk j
  *                                                   lies at j ^ (row % 8)
  *   group_begin(), group_commit(), group_wait<PENDING>(c), publish_copies()
- *   halves_sub(a, b), halves_fma(a, b, c), permute_bytes(a, b, selector) */
+ *   group_replace(a, next, sum)                     a = next, after the wait that gave `sum`; the only way to change
+ * `a` */
 #ifndef NORIA_CUDA_PLATFORM_H
 #define NORIA_CUDA_PLATFORM_H
 
@@ -41,6 +50,8 @@
 
 #define DEVICE __device__ __forceinline__
 #define HOST_DEVICE __host__ __device__ __forceinline__
+#define UNROLLED_FOR _Pragma("unroll") for
+#define ROLLED_FOR _Pragma("unroll 1") for
 
 #if defined(NORIA_EMULATION)
 #include "emulation.h"

@@ -86,11 +86,24 @@ DEVICE uint8_t *shared_memory() {
     return dynamic_shared;
 }
 
+template <class Arguments>
+DEVICE const Arguments &in_place(const Arguments &) {
+    return *(const Arguments *)__builtin_amdgcn_kernarg_segment_ptr();
+}
+
+DEVICE int opaque(int value) {
+    asm volatile("" : "+v"(value));
+    return value;
+}
+
 #if defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx942__) || \
     defined(__gfx1030__) || defined(__gfx1031__) || defined(__gfx1032__)
 #define HAS_SIGNED_DOT4
 #elif defined(__GFX11__) || defined(__GFX12__)
 #define HAS_MIXED_DOT4
+#endif
+#if defined(HAS_SIGNED_DOT4) || defined(HAS_MIXED_DOT4)
+#define HAS_HALF_DOT2
 #endif
 
 #include "device.h"

@@ -23,8 +23,8 @@ def sketch(tmp_path):
 def pytest_collection_modifyitems(config, items):
     """Types share their kernels, so most of the product of tests, types and back ends is left to NORIA_TEST_FULL=1.
 
-    Every back end runs all tests on one type of each kind, and one test on all types. Each other case goes to one
-    CPU back end and one emulated GPU, which differ from case to case. A real GPU runs everything.
+    Every back end runs one test on all types, and every CPU back end all tests on one type of each kind. Each other
+    case goes to one CPU back end and one emulated GPU, which differ from case to case. A real GPU runs everything.
     """
     if os.environ.get("NORIA_TEST_FULL"):
         return
@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
         backend = rest.pop("backend", None)
         is_sampled = "sketch" in item.fixturenames and item.originalname != ON_EVERY_BACKEND
         is_rare = "type_name" in rest and rest["type_name"] not in ONE_OF_EACH_KIND
-        if backend and is_sampled and is_rare and (backend.emulated or not backend.gpu):
+        if backend and is_sampled and (backend.emulated or (is_rare and not backend.gpu)):
             cases[f"{item.originalname} {rest} {backend.emulated}"].append(item)
     left_out = set()
     for case, choices in cases.items():

@@ -26,6 +26,14 @@ inline void __builtin_amdgcn_wave_barrier() { emulation::exchange("a wave barrie
 inline int __builtin_amdgcn_sdot4(int a, int b, int sum, bool) { return dot_signed_bytes(a, b, sum); }
 #define HAS_SIGNED_DOT4
 
+/* Each byte of `picks` names one of the eight, counted from the low end of `low`. */
+inline uint32_t __builtin_amdgcn_perm(uint32_t high, uint32_t low, uint32_t picks) {
+    uint64_t bytes = (uint64_t)high << 32 | low;
+    uint32_t result = 0;
+    for (int i = 0; i < 4; i++) result |= (bytes >> 8 * (picks >> 8 * i & 7) & 0xff) << 8 * i;
+    return result;
+}
+
 #include "rocm/device.h"
 
 #endif

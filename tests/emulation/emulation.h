@@ -44,6 +44,7 @@ inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, b
 inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 
 /* The device saturates, and gives 0 for NaN. */
 inline int __float2int_rn(float value) {
@@ -78,6 +79,12 @@ cudaError_t launch_kernel(void (*kernel)(Arguments), dim3 grid, int threads, siz
     return emulation::queue_kernel({(const void *)kernel, grid, threads, shared_bytes, overlap, thread}, stream);
 }
 
+template <class Arguments>
+const Arguments &in_place(const Arguments &arguments) {
+    return arguments;
+}
+
+inline int opaque(int value) { return value; }
 inline uint8_t *shared_memory() { return emulation::block_shared_memory; }
 
 inline int dot_signed_bytes(uint32_t a, uint32_t b, int sum) {

@@ -19,6 +19,12 @@ T shuffle_xor(T value, int mask) {
     return emulation::exchange("shuffle_xor", value)[(threadIdx.x ^ mask) & 31];
 }
 
+inline uint32_t warp_max(uint32_t value) {
+    const uint32_t *lanes = emulation::exchange("warp_max", value);
+    for (int lane = 0; lane < emulation::WARP_LANES; lane++) value = lanes[lane] > value ? lanes[lane] : value;
+    return value;
+}
+
 inline int dot4(uint32_t a, uint32_t b, int sum) { return dot_signed_bytes(a, b, sum); }
 inline float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
@@ -27,7 +33,10 @@ inline uint32_t pack_halves(float low, float high) {
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
-inline float load_coherent(const float *pointer) { return *pointer; }
+inline float fast_divide(float a, float b) { return a / b; }
+inline float fast_sine(float x) { return sinf(x); }
+inline float fast_cosine(float x) { return cosf(x); }
+inline float4 load_coherent(const float4 *pointer) { return *pointer; }
 inline void prefetch(const void *) {}
 inline void release_dependents() {}
 inline void await_dependencies() { emulation::wait_for_previous_kernel(); }
@@ -44,6 +53,7 @@ void load_matrices(uint32_t (&r)[4], const void *row);
 void load_matrices_transposed(uint32_t (&r)[4], const void *row);
 void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void mma_s8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+float dot2(uint32_t a, uint32_t b, float sum);
 
 inline void publish_copies() {}
 void barrier_init(uint64_t *barrier);
@@ -55,6 +65,7 @@ uint32_t halves_sub(uint32_t a, uint32_t b);
 uint32_t halves_fma(uint32_t a, uint32_t b, uint32_t c);
 
 void queue_group_product(float (*c)[4], int n, const uint32_t (&a)[4], const void *tile, int step);
+inline void group_replace(uint32_t &operand, uint32_t next, float) { operand = next; }
 inline void group_begin() {}
 inline void group_commit() { emulation::commit_group(emulation::PRODUCTS); }
 

@@ -1,0 +1,179 @@
+/* The kernels for each kind of operation. Narrow or wide is decided by the whole step, never by a tile of it, so that
+ * streamed experts, which run over the whole step, give what resident ones do. */
+#include "runner.h"
+
+namespace {
+
+/* In a wide step, a sequence with fewer rows than this attends as in a narrow one. */
+constexpr int SHORTEST_SHARED_RUN = 8;
+
+}  // namespace
+
+void Runner::launch(int32_t index, int32_t end_op, tile rows) {
+    const noria_op &op = program_.ops[index];
+    int n_rows = rows_in(op.output, rows), width = program_.buffers[op.output].width;
+    if (n_rows == 0) return;
+    float *output = buffers.at(op.output, rows);
+    switch (op.kind) {
+        case NORIA_OP_EMBED:
+            return embed_rows(queue, op.embed, weights.matrix(op.embed.table), width, pages.step() + rows.first_row,
+                              n_rows, output);
+        case NORIA_OP_MATMUL:
+            return matmul(op, rows);
+        case NORIA_OP_ATTENTION:
+            return attention(op, rows);
+        case NORIA_OP_ROUTE:
+            return route(index, end_op, rows);
+        case NORIA_OP_EXPERTS:
+            return resident_experts(index, rows);
+        case NORIA_OP_SELECT:
+            return select_rows(queue, buffers.at(op.input, rows), rows.first_row, width,
+                               pages.step() + rows.first_output, n_rows, output);
+    }
+}
+
+/* From the operation's input to its output, with no matrices yet. */
+Product Runner::product_of(const noria_op &op, noria_norm norm, tile rows) const {
+    Product product = {};
+    product.input = buffers.at(op.input, rows), product.columns = program_.buffers[op.input].width;
+    product.output = buffers.at(op.output, rows), product.width = program_.buffers[op.output].width;
+    product.norm = weights.norm(norm), product.scale = 1;
+    return product;
+}
+
+void Runner::multiply(const Product &product, int32_t input, tile rows) {
+    int n_rows = rows_in(input, rows);
+    if (is_narrow(input)) return narrow_product(queue, product, n_rows);
+    prepare_rows(queue, product, n_rows, buffers.input_rows());
+    wide_product(queue, product, buffers.input_rows(), n_rows);
+}
+
+void Runner::matmul(const noria_op &op, tile rows) {
+    const noria_matmul &m = op.matmul;
+    Product product = product_of(op, m.norm, rows);
+    for (int i = 0; i < m.n_parts; i++) product.parts[product.n_parts++] = weights.matrix(m.weights[i], m.biases[i]);
+    product.gate = m.gate, product.scale = m.scale, product.accumulate = m.accumulate;
+    multiply(product, op.input, rows);
+}
+
+void Runner::attention(const noria_op &op, tile rows) {
+    const noria_attention &a = op.attention;
+    const noria_state &state = program_.states[a.state];
+    auto from_row = [&](int skipped) {
+        return Attention{pages.step(),
+                         rows.first_row + skipped,
+                         buffers.at(op.input, rows) + (size_t)skipped * program_.buffers[op.input].width,
+                         buffers.at(op.output, rows) + (size_t)skipped * program_.buffers[op.output].width,
+                         pages.state_offset(a.state),
+                         a.heads,
+                         state.heads,
+                         state.head_size,
+                         a.rope_frequencies == NORIA_NONE ? 0 : program_.weights[a.rope_frequencies].columns,
+                         weights.norm(a.query_norm),
+                         weights.norm(a.key_norm),
+                         weights.vector(a.rope_frequencies),
+                         a.rope_style,
+                         a.rope_magnitude,
+                         a.scale,
+                         buffers.scratch<float>(ATTENTION_PARTIALS),
+                         buffers.scratch<int32_t>(ATTENTION_ARRIVALS)};
+    };
+    if (step_.n_rows == 1) return attend_alone(queue, from_row(0));
+    store_heads(queue, from_row(0), rows.n_rows);
+    const noria_row *batch = batch_->rows + rows.first_row;
+    int done = 0;
+    for (int first = 0, end = 0; first < rows.n_rows && !is_narrow(op.input); first = end) {
+        while (end < rows.n_rows && batch[end].sequence == batch[first].sequence) end++;
+        if (end - first < SHORTEST_SHARED_RUN) continue;
+        if (done < first) attend_each(queue, from_row(done), first - done);
+        attend_together(queue, from_row(first), end - first);
+        done = end;
+    }
+    if (done < rows.n_rows) attend_each(queue, from_row(done), rows.n_rows - done);
+}
+
+/* Whether a resident experts operation runs as two narrow kernels and no more. */
+bool Runner::takes_routing_whole(int32_t index) const {
+    const noria_op &op = program_.ops[index];
+    return op.kind == NORIA_OP_EXPERTS && is_narrow(op.input) && op.experts.first_expert == 0 &&
+           program_.weights[op.experts.gate].experts == most_routed_;
+}
+
+void Runner::route(int32_t index, int32_t end_op, tile rows) {
+    const noria_op &op = program_.ops[index];
+    Product product = product_of(op, op.route.norm, rows);
+    int32_t *routing = (int32_t *)product.output;
+    product.parts[product.n_parts++] = weights.matrix(op.route.router);
+    product.output = buffers.scratch<float>(ROUTER_SCORES), product.width = product.parts[0].rows;
+    multiply(product, op.input, rows);
+    Choice choice = {product.output, product.width, op.route.used, op.route.normalize};
+    if (index + 1 < end_op && takes_routing_whole(index + 1) && program_.ops[index + 1].experts.routing == op.output)
+        pending_choice_ = choice;
+    else
+        route_rows(queue, choice, rows_in(op.input, rows), routing);
+}
+
+Runner::Experts Runner::experts_of(int32_t index, tile rows) const {
+    const noria_op &op = program_.ops[index];
+    const noria_experts &e = op.experts;
+    Matrix matrices[] = {weights.matrix(e.gate), weights.matrix(e.up), weights.matrix(e.down)};
+    if (setup.streamed[e.gate]) slots.locate(e, matrices);
+
+    Product first = product_of(op, e.norm, rows), second = product_of(op, {NORIA_NONE, 0}, rows);
+    PairSum sum = {buffers.scratch<float>(PAIR_RESULTS),
+                   (const int32_t *)buffers.at(e.routing, rows),
+                   {e.first_expert, program_.weights[e.gate].experts},
+                   program_.buffers[e.routing].width / 2,
+                   second.width,
+                   e.scale,
+                   second.output,
+                   !e.replace};
+    first.parts[0] = matrices[0], first.parts[1] = matrices[1], first.n_parts = 2, first.gate = e.activation;
+    second.input = first.output = buffers.scratch<float>(GATED_PAIRS);
+    second.columns = first.width = matrices[0].rows;
+    second.parts[0] = matrices[2], second.n_parts = 1, second.output = buffers.scratch<float>(PAIR_RESULTS);
+    return {index, first, second, sum, rows_in(op.input, rows), is_narrow(op.input)};
+}
+
+void Runner::resident_experts(int32_t index, tile rows) {
+    Experts e = experts_of(index, rows);
+    if (!takes_routing_whole(index)) {
+        sort_rows(e);
+        compute_pairs(e, {});
+        return add_pairs(queue, e.sum, e.n_rows);
+    }
+    NarrowRouting routed = {Routed::ROWS_TO_PAIRS, pending_choice_, (int32_t *)e.sum.routing, e.sum.held, {}};
+    routed.choice.used = e.sum.used, pending_choice_ = {};
+    narrow_product(queue, e.gate_and_up, e.n_rows, routed);
+    routed.mode = Routed::PAIRS_TO_ROWS;
+    e.down.output = e.sum.rows, e.down.scale = e.sum.scale, e.down.accumulate = e.sum.accumulate;
+    narrow_product(queue, e.down, e.n_rows, routed);
+}
+
+Grouping Runner::grouping_of(const Experts &e) const {
+    return {buffers.scratch<int32_t>(EXPERT_STARTS), buffers.scratch<int32_t>(SORTED_PAIRS), e.sum.held, e.sum.used};
+}
+
+void Runner::sort_rows(const Experts &e) {
+    if (e.narrow) return;
+    group_pairs(queue, e.sum.routing, e.n_rows, grouping_of(e));
+    prepare_rows(queue, e.gate_and_up, e.n_rows, buffers.input_rows());
+}
+
+void Runner::compute_pairs(const Experts &e, const Wave &wave) {
+    if (e.narrow) {
+        NarrowRouting routed = {Routed::ROWS_TO_PAIRS, {}, (int32_t *)e.sum.routing, e.sum.held, wave};
+        routed.choice.used = e.sum.used;
+        narrow_product(queue, e.gate_and_up, e.n_rows, routed);
+        routed.mode = Routed::PAIRS_TO_PAIRS;
+        return narrow_product(queue, e.down, e.n_rows, routed);
+    }
+    Grouping grouping = grouping_of(e);
+    Prepared input = buffers.input_rows(), gated = buffers.gated_rows();
+    int held = e.sum.held.count, first = wave.count ? wave.experts[0] : 0;
+    int end = wave.count ? wave.experts[wave.count - 1] + 1 : held;
+    int n_pairs = (int64_t)e.n_rows * e.sum.used * (end - first) / held + 1;
+    wide_product(queue, e.gate_and_up, input, e.n_rows, {Routed::ROWS_TO_PAIRS, grouping, wave});
+    prepare_rows(queue, e.down, n_pairs, gated, {grouping.starts + first, grouping.starts + end});
+    wide_product(queue, e.down, gated, e.n_rows, {Routed::PAIRS_TO_PAIRS, grouping, wave});
+}
