@@ -39,9 +39,11 @@ check_tiers() {
     scripts/check_arm.sh
 }
 
+check_arm() { scripts/check_arm.sh; }
+
 check_install() { scripts/check_install.sh; }
 
-all=(gpu_targets conformance clang memory threads tiers install)
+all=(gpu_targets conformance clang memory threads tiers arm install)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for name in "$@"; do
     [[ " ${all[*]} " = *" $name "* ]] || { echo "$name is not one of ${all[*]}" >&2 && exit 2; }
