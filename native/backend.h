@@ -85,6 +85,13 @@ typedef struct {
                            noria_error *error);
     /* Whether the slot's last upload has finished reading host memory; `wait` blocks until it has. */
     noria_status (*uploaded)(backend *b, int32_t slot, bool wait, bool *done, noria_error *error);
+
+    /* For sums between GPUs. Device memory for `count` values, until the close. Called once. */
+    noria_status (*reserve_terms)(backend *b, size_t count, float **terms, noria_error *error);
+    /* Makes the device current, and gives a carried buffer's address and the stream on which to queue work on it. */
+    noria_status (*lend_buffer)(backend *b, int32_t buffer, float **values, void **stream, noria_error *error);
+    /* Queues out[i] = terms[i] + terms[count + i] + ..., over `n_terms` in that order. */
+    noria_status (*add_terms)(backend *b, int32_t n_terms, size_t count, float *out, noria_error *error);
 } backend_api;
 
 extern const backend_api noria_cpu_backend;

@@ -1,5 +1,6 @@
 /* One step: each segment in turn, over all of the step's tiles. */
 #include <math.h>
+#include <string.h>
 
 #include "batch.h"
 #include "error.h"
@@ -59,13 +60,28 @@ static noria_status run_streamed(noria_model *m, const segment *s, const noria_b
     return NORIA_OK;
 }
 
-static noria_status run_segments(noria_model *m, const noria_batch *batch, tile step, noria_error *error) {
-    report_reached(m, m->plan.segments, 0, step.n_rows);
+static noria_status begin_step(noria_model *m, const noria_batch *batch, noria_error *error) {
+    report_reached(m, m->plan.segments, 0, batch->n_rows);
     for (device *d = m->devices; d < m->devices + N_PLACES; d++)
         if (d->instance) TRY(d->api->begin(d->instance, batch, error));
+    return NORIA_OK;
+}
+
+static noria_status run_segment(noria_model *m, const segment *s, const noria_batch *batch, tile step,
+                                noria_error *error) {
+    TRY(fetch_inputs(m, s, step, error));
+    return s->streamed ? run_streamed(m, s, batch, step, error) : run_tiles(m, s, batch, error);
+}
+
+/* `*own` is how this rank's work has gone. The result is a failure that all ranks know of. */
+static noria_status run_segments(noria_model *m, const noria_batch *batch, tile step, noria_status *own,
+                                 noria_error *error) {
     for (const segment *s = m->plan.segments; s < m->plan.segments + m->plan.n_segments; s++) {
-        TRY(fetch_inputs(m, s, step, error));
-        TRY(s->streamed ? run_streamed(m, s, batch, step, error) : run_tiles(m, s, batch, error));
+        if (*own == NORIA_OK) *own = run_segment(m, s, batch, step, error);
+        const noria_op *last = &m->program->ops[s->end_op - 1];
+        int32_t n_rows = tile_rows_of(m->program, last->output, step);
+        if (last->summed && n_rows && is_sharded(m))
+            TRY(shard_sum(&m->shard, own, &m->devices[s->place], last->output, n_rows, error));
     }
     return NORIA_OK;
 }
@@ -79,44 +95,61 @@ static int32_t largest_index(const float *values, int32_t count) {
     return best.token;
 }
 
-/* Exactly one of `logits` and `tokens` is given. */
-static noria_status read_result(noria_model *m, int32_t n_outputs, const float **logits, const int32_t **tokens,
+static noria_status read_result(noria_model *m, int32_t n_outputs, bool greedy, const float **logits,
                                 noria_error *error) {
     const noria_op *last = &m->program->ops[m->program->n_ops - 1];
     device *d = &m->devices[last->place], *other = &m->devices[!last->place];
     const void *data = NULL;
     if (other->instance) TRY(other->api->read_buffer(other->instance, last->output, 0, &data, error));
-    if (tokens && n_outputs && d->api->read_largest)
-        return d->api->read_largest(d->instance, last->output, n_outputs, tokens, error);
-    TRY(d->api->read_buffer(d->instance, last->output, n_outputs, &data, error));
-    if (logits) {
-        *logits = data;
+    if (greedy && n_outputs && d->api->read_largest && !is_sharded(m)) { /* ranks compare values too */
+        const int32_t *tokens;
+        TRY(d->api->read_largest(d->instance, last->output, n_outputs, &tokens, error));
+        memcpy(m->greedy_tokens, tokens, (size_t)n_outputs * sizeof *tokens);
         return NORIA_OK;
     }
+    TRY(d->api->read_buffer(d->instance, last->output, n_outputs, &data, error));
+    *logits = data;
     int32_t width = m->program->buffers[last->output].width;
-    for (int32_t i = 0; i < n_outputs; i++)
-        m->greedy_tokens[i] = largest_index((const float *)data + (size_t)i * width, width);
-    *tokens = m->greedy_tokens;
+    for (int32_t i = 0; greedy && i < n_outputs; i++)
+        m->greedy_tokens[i] = largest_index(*logits + (size_t)i * width, width);
     return NORIA_OK;
 }
 
-static noria_status run_step(noria_model *m, const noria_batch *batch, const float **logits, const int32_t **tokens,
-                             noria_error *error) {
-    TRY(batch_validate(batch, &m->settings, m->vocabulary, error));
+static noria_status compute(noria_model *m, const noria_batch *batch, bool greedy, const float **logits,
+                            noria_error *error) {
     tile step = batch_next_tile(batch, (tile){0}, batch->n_rows);
-    noria_status status = run_segments(m, batch, step, error);
-    if (status == NORIA_OK) status = read_result(m, step.n_outputs, logits, tokens, error);
-    if (status == NORIA_OK) return store_check_step(m->store, error);
-    if (m->stream) stream_abandon(m->stream);
+    noria_status own = begin_step(m, batch, error);
+    TRY(run_segments(m, batch, step, &own, error));
+    if (own == NORIA_OK) own = read_result(m, step.n_outputs, greedy, logits, error);
+    if (own == NORIA_OK) own = store_check_step(m->store, error);
+    if (!is_sharded(m)) return own;
+    noria_stats stats = model_own_stats(m);
+    TRY(shard_end_step(&m->shard, own, &stats, error));
+    if (step.n_outputs == 0) return NORIA_OK;
+    return greedy ? shard_join_tokens(&m->shard, step.n_outputs, *logits, m->greedy_tokens, error)
+                  : shard_join_logits(&m->shard, step.n_outputs, logits, error);
+}
+
+noria_status model_run_step(noria_model *m, const order *o, const float **logits, noria_error *error) {
+    noria_status status = compute(m, &o->batch, o->kind == ORDER_GREEDY_STEP, logits, error);
+    if (status != NORIA_OK && m->stream) stream_abandon(m->stream);
     if (status == NORIA_CANCELLED) fail(error, "cancelled");
     return status;
 }
 
+static noria_status order_step(noria_model *m, order o, const float **logits, noria_error *error) {
+    TRY(batch_validate(&o.batch, &m->settings, m->vocabulary, error));
+    if (is_sharded(m)) TRY(shard_pass_order(&m->shard, &o, error));
+    return model_run_step(m, &o, logits, error);
+}
+
 noria_status noria_model_step(noria_model *m, const noria_batch *batch, const float **logits, noria_error *error) {
-    return run_step(m, batch, logits, NULL, error);
+    return order_step(m, (order){.kind = ORDER_STEP, .batch = *batch}, logits, error);
 }
 
 noria_status noria_model_step_greedy(noria_model *m, const noria_batch *batch, const int32_t **tokens,
                                      noria_error *error) {
-    return run_step(m, batch, NULL, tokens, error);
+    const float *logits;
+    *tokens = m->greedy_tokens;
+    return order_step(m, (order){.kind = ORDER_GREEDY_STEP, .batch = *batch}, &logits, error);
 }

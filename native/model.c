@@ -20,7 +20,7 @@ static bool copy_text(const char **text, const char *source) { return !source ||
 static noria_status copy_inputs(noria_model *m, const noria_program *program, const noria_settings *settings,
                                 noria_error *error) {
     m->settings = *settings;
-    m->settings.cpu_tier = m->settings.gpu_plugin = NULL;
+    m->settings.cpu_tier = m->settings.gpu_plugin = m->settings.nccl_library = NULL;
     if (!settings->control) m->settings.control = &m->own_control;
     m->program = program_copy(program);
     m->vocabulary = program_vocabulary(program);
@@ -30,6 +30,13 @@ static noria_status copy_inputs(noria_model *m, const noria_program *program, co
                   copy_text(&m->settings.cpu_tier, settings->cpu_tier) &&
                   copy_text(&m->settings.gpu_plugin, settings->gpu_plugin);
     return copied ? NORIA_OK : out_of_memory(error);
+}
+
+/* A page is the CPU's part followed by the GPU's, for each rank in turn. */
+static size_t page_part_bytes(const device *d) { return d->instance ? d->api->page_bytes(d->instance) : 0; }
+
+static size_t own_page_bytes(const noria_model *m) {
+    return page_part_bytes(&m->devices[NORIA_ON_CPU]) + page_part_bytes(&m->devices[NORIA_ON_GPU]);
 }
 
 static noria_status load(noria_model *m, const noria_program *program, const noria_settings *settings,
@@ -51,7 +58,14 @@ static noria_status load(noria_model *m, const noria_program *program, const nor
         if (m->plan.runs_on[place]) TRY(device_open(&m->devices[place], place, setup, error));
     if (m->plan.streams) TRY(stream_open(&m->plan, m->devices, &m->notices, &m->stream, error));
     TRY(store_finish_load(m->store, error));
-    return is_cancelled(m->settings.control) ? NORIA_CANCELLED : NORIA_OK;
+    if (is_cancelled(m->settings.control)) return NORIA_CANCELLED;
+    if (!is_sharded(m)) return NORIA_OK;
+    TRY(shard_open(&m->shard, m->program, &m->settings, own_page_bytes(m), error));
+    m->vocabulary = m->shard.vocabulary;
+    if (!settings->nccl_library || !m->plan.runs_on[NORIA_ON_GPU]) return NORIA_OK;
+    for (const noria_op *op = program->ops; op < program->ops + program->n_ops; op++)
+        if (op->summed && op->place != NORIA_ON_GPU) return fail(error, "NCCL cannot sum what the CPU computes");
+    return shard_link_gpus(&m->shard, settings->nccl_library, &m->devices[NORIA_ON_GPU], &m->notices, error);
 }
 
 noria_model *noria_model_open(const noria_program *program, const noria_settings *settings, noria_error *error) {
@@ -65,6 +79,7 @@ noria_model *noria_model_open(const noria_program *program, const noria_settings
 
 void noria_model_close(noria_model *m) {
     if (!m) return;
+    shard_close(&m->shard);
     for (int place = 0; place < N_PLACES; place++) device_close(&m->devices[place]);
     stream_close(m->stream);
     store_close(m->store);
@@ -81,39 +96,65 @@ void noria_model_use_idle_time(noria_model *m) {
     if (m->devices[NORIA_ON_CPU].instance) cpu_use_idle_time(m->devices[NORIA_ON_CPU].instance);
 }
 
-/* A page is the CPU's part followed by the GPU's. */
-static size_t page_part_bytes(const device *d) { return d->instance ? d->api->page_bytes(d->instance) : 0; }
-
 uint64_t noria_model_page_bytes(const noria_model *m) {
-    return page_part_bytes(&m->devices[NORIA_ON_CPU]) + page_part_bytes(&m->devices[NORIA_ON_GPU]);
+    return is_sharded(m) ? m->shard.page_bytes : own_page_bytes(m);
 }
 
-static noria_status check_page(const noria_model *m, int32_t page, noria_error *error) {
-    if (page >= 0 && page < m->settings.max_pages) return NORIA_OK;
-    return fail(error, "page %d is outside the pool of %d pages", page, m->settings.max_pages);
+static noria_status move_own_page(noria_model *m, const order *o, char *data, noria_error *error) {
+    for (device *d = m->devices; d < m->devices + N_PLACES; data += page_part_bytes(d++)) {
+        if (!page_part_bytes(d)) continue;
+        TRY(o->kind == ORDER_READ_PAGE ? d->api->read_page(d->instance, o->page, data, error)
+                                       : d->api->write_page(d->instance, o->page, data, error));
+    }
+    return NORIA_OK;
+}
+
+noria_status model_move_page(noria_model *m, const order *o, void *page, noria_error *error) {
+    if (!is_sharded(m)) return move_own_page(m, o, page, error);
+    if (o->kind == ORDER_WRITE_PAGE) TRY(shard_deal_page(&m->shard, page, error));
+    TRY(shard_agree(&m->shard, move_own_page(m, o, m->shard.own_page, error), error));
+    return o->kind == ORDER_READ_PAGE ? shard_collect_page(&m->shard, page, error) : NORIA_OK;
+}
+
+static noria_status order_page(noria_model *m, order o, void *page, noria_error *error) {
+    if (o.page < 0 || o.page >= m->settings.max_pages)
+        return fail(error, "page %d is outside the pool of %d pages", o.page, m->settings.max_pages);
+    if (is_sharded(m)) TRY(shard_pass_order(&m->shard, &o, error));
+    return model_move_page(m, &o, page, error);
 }
 
 noria_status noria_model_read_page(noria_model *m, int32_t page, void *out, noria_error *error) {
-    TRY(check_page(m, page, error));
-    for (device *d = m->devices; d < m->devices + N_PLACES; d++) {
-        if (page_part_bytes(d)) TRY(d->api->read_page(d->instance, page, out, error));
-        out = (char *)out + page_part_bytes(d);
-    }
-    return NORIA_OK;
+    return order_page(m, (order){.kind = ORDER_READ_PAGE, .page = page}, out, error);
 }
 
 noria_status noria_model_write_page(noria_model *m, int32_t page, const void *data, noria_error *error) {
-    TRY(check_page(m, page, error));
-    for (device *d = m->devices; d < m->devices + N_PLACES; d++) {
-        if (page_part_bytes(d)) TRY(d->api->write_page(d->instance, page, data, error));
-        data = (const char *)data + page_part_bytes(d);
+    return order_page(m, (order){.kind = ORDER_WRITE_PAGE, .page = page}, (void *)data, error);
+}
+
+/* Rank 0 hears of any failure in an order and reports it, so only a loss of touch ends this early. */
+noria_status noria_model_follow(noria_model *m, noria_error *error) {
+    if (!is_sharded(m) || m->shard.own == 0) return fail(error, "only a rank after the first can follow");
+    for (;;) {
+        order o = {0};
+        TRY(shard_pass_order(&m->shard, &o, error));
+        if (o.kind == ORDER_CLOSE) return NORIA_OK;
+        const float *logits;
+        noria_status status =
+            o.batch.n_rows ? model_run_step(m, &o, &logits, error) : model_move_page(m, &o, NULL, error);
+        if (noria_ranks_broken(m->settings.ranks)) return status;
     }
-    return NORIA_OK;
+}
+
+noria_stats model_own_stats(const noria_model *m) {
+    noria_stats stats = m->stream ? stream_stats(m->stream) : (noria_stats){0};
+    stats.weight_bytes += m->weight_bytes;
+    stats.exchange_seconds = m->shard.exchange_seconds;
+    return stats;
 }
 
 noria_stats noria_model_stats(const noria_model *m) {
-    noria_stats stats = m->stream ? stream_stats(m->stream) : (noria_stats){0};
-    stats.weight_bytes += m->weight_bytes;
+    noria_stats stats = model_own_stats(m);
+    stats_add(&stats, &m->shard.others);
     return stats;
 }
 

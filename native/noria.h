@@ -19,7 +19,8 @@ enum {
     NORIA_NARROW_ROWS = 16,    /* steps up to this wide agree row for row on every back end */
     NORIA_MAX_PARTS = 3,       /* matrices in one matmul */
     NORIA_MAX_USED_EXPERTS = 32,
-    NORIA_MAX_HEAD_SIZE = 256
+    NORIA_MAX_HEAD_SIZE = 256,
+    NORIA_MAX_RANKS = 64
 };
 
 /* ---- GGUF headers ---- */
@@ -60,6 +61,8 @@ uint64_t noria_gguf_join_strings(const noria_gguf_entry *entry, char separator, 
 /* NULL for a type id that GGUF does not define. */
 const char *noria_type_name(uint32_t type);
 bool noria_type_supported(uint32_t type);
+/* The values in one block of a supported type. */
+int32_t noria_type_block_values(uint32_t type);
 /* Rounds `count` values, which make whole blocks and are within the type's range, to BF16, Q8_0, Q4_0 or NVFP4. */
 noria_status noria_encode(uint32_t type, const float *values, uint64_t count, uint8_t *out, noria_error *error);
 
@@ -73,6 +76,7 @@ typedef struct {
     const float *values; /* copied at load */
     uint32_t type;
     int32_t columns, rows, experts;
+    uint64_t row_stride; /* in the file, where the weight is some columns of a wider matrix; otherwise 0 */
 } noria_weight;
 
 /* `width` 32-bit values for each row of the step, or for each row that wants logits. */
@@ -163,6 +167,7 @@ typedef struct {
     noria_op_kind kind;
     noria_place place;
     int32_t input, output; /* buffers */
+    bool summed;           /* the output is then replaced by its sum over the ranks, in rank order */
     union {
         noria_embed embed;
         noria_matmul matmul;
@@ -172,7 +177,7 @@ typedef struct {
     };
 } noria_op;
 
-/* The last operation's output is the logits. */
+/* The last operation's output is the logits; with several ranks, theirs are put side by side. */
 typedef struct {
     int32_t n_files, n_weights, n_buffers, n_states, n_ops;
     const char **files;
@@ -191,18 +196,33 @@ typedef enum { NORIA_REPACK_AUTO, NORIA_REPACK_ON, NORIA_REPACK_OFF } noria_repa
 
 /* Shared with the caller, who may use it from another thread while a call runs. */
 typedef struct {
-    int32_t cancel;            /* non-zero ends a load or a step with NORIA_CANCELLED */
-    uint64_t done, total;      /* progress: bytes during a load, units of work during a step */
+    int32_t cancel;       /* non-zero ends a load or a step with NORIA_CANCELLED */
+    uint64_t done, total; /* progress: bytes during a load, units of work during a step */
 } noria_control;
 
 /* Atomic access, for that other thread. */
 void noria_control_cancel(noria_control *control, bool cancel);
 noria_control noria_control_read(const noria_control *control);
 
+/* The processes that each hold a share of a model. It lasts as long as the process. */
+typedef struct noria_ranks noria_ranks;
+
+/* Starts MPI, which finds the other ranks through the environment. Once `control` is cancelled, every
+ * wait for them ends. */
+noria_ranks *noria_ranks_open(const char *mpi_library, const noria_control *control, noria_error *error);
+/* Whether the awaited ranks may need this one's core, so that it should not spin. True at first. */
+void noria_ranks_set_crowded(noria_ranks *ranks, bool crowded);
+/* Every rank gives `size` bytes and gets all ranks' bytes, in rank order. */
+noria_status noria_ranks_gather(noria_ranks *ranks, const void *own, int32_t size, void *all, noria_error *error);
+/* Whether an exchange has failed or was cancelled; none can follow it. */
+bool noria_ranks_broken(const noria_ranks *ranks);
+/* Ends MPI in good order, on every rank, once the models are closed. */
+void noria_ranks_finish(noria_ranks *ranks);
+
 typedef struct {
     noria_control *control; /* outlives the model */
     int32_t threads;
-    const char *cpu_tier; /* NULL for the best one */
+    const char *cpu_tier;                                    /* NULL for the best one */
     int32_t max_rows, max_outputs, max_sequences, max_pages; /* of one step; pages of the whole pool */
     noria_load_mode load_mode;
     noria_repack repack;
@@ -211,6 +231,8 @@ typedef struct {
     int32_t gpu_index;
     uint64_t expert_cache_bytes;     /* of host memory; 0 keeps the experts resident */
     uint64_t gpu_expert_cache_bytes; /* of device memory; 0 keeps a GPU's experts resident */
+    noria_ranks *ranks;              /* NULL for a whole model; the limits must be the same on every rank */
+    const char *nccl_library;        /* given on all ranks or none, and only where every summed operation is on a GPU */
 } noria_settings;
 
 typedef struct {
@@ -232,7 +254,8 @@ typedef struct {
     uint64_t weight_bytes; /* read by the steps so far, from memory of any kind */
     /* A hit was in the computing device's cache with no help from a prefetch. */
     uint64_t expert_hits, expert_misses, bytes_read, bytes_uploaded, prefetched, prefetches_used;
-    double stalled_seconds;
+    /* Counts are summed over the ranks; these are rank 0's. An exchange includes the wait for the slowest. */
+    double stalled_seconds, exchange_seconds;
 } noria_stats;
 
 typedef struct {
@@ -267,6 +290,9 @@ uint64_t noria_model_page_bytes(const noria_model *model);
 noria_status noria_model_read_page(noria_model *model, int32_t page, void *out, noria_error *error);
 noria_status noria_model_write_page(noria_model *model, int32_t page, const void *data, noria_error *error);
 
+/* Rank 0 uses its model as if it were whole. The others call this, and take part until rank 0 closes it. */
+noria_status noria_model_follow(noria_model *model, noria_error *error);
+
 noria_stats noria_model_stats(const noria_model *model);
 /* Seconds spent in each operation so far, if the settings asked for a profile. */
 const double *noria_model_profile(const noria_model *model);
@@ -292,9 +318,8 @@ typedef struct {
 
 /* Picks the token that follows `history`. The draw depends on the seed and n_history alone.
  * `scratch` has room for 2 * n_logits scores. Fails on a NaN or where every token is ruled out. */
-noria_status noria_sample(const float *logits, int32_t n_logits, const noria_sampling *sampling,
-                          const int32_t *history, int32_t n_history, noria_score *scratch, int32_t *token,
-                          noria_error *error);
+noria_status noria_sample(const float *logits, int32_t n_logits, const noria_sampling *sampling, const int32_t *history,
+                          int32_t n_history, noria_score *scratch, int32_t *token, noria_error *error);
 /* Returns log(sum(exp(logits))), and the distribution's entropy in nats unless `entropy` is NULL. */
 double noria_log_partition(const float *logits, int32_t n_logits, double *entropy);
 /* The k largest logits, largest first; ties go to the lower token. */

@@ -4,7 +4,7 @@
 
 #include "noria.h"
 
-typedef enum { NOTICE_NO_DIRECT_IO, NOTICE_NO_LOCK, NOTICE_NO_PINNING, N_NOTICE_KINDS } notice_kind;
+typedef enum { NOTICE_NO_DIRECT_IO, NOTICE_NO_LOCK, NOTICE_NO_PINNING, NOTICE_NO_NCCL, N_NOTICE_KINDS } notice_kind;
 
 /* Starts zeroed. */
 typedef struct {

@@ -22,7 +22,7 @@ static void cut_segments(const noria_program *p, const bool streams_on[N_PLACES]
     for (int32_t i = 0; i < p->n_ops; i++) {
         const noria_op *op = &p->ops[i];
         bool streamed = is_streamed(p, op, streams_on);
-        if (!last || last->streamed || streamed || last->place != op->place) {
+        if (!last || last->streamed || streamed || last->place != op->place || op[-1].summed) {
             last = &plan->segments[plan->n_segments++];
             *last = (segment){.first_op = i, .place = op->place, .streamed = streamed};
         }
@@ -60,6 +60,7 @@ static void trace_buffers(const noria_program *p, int32_t index, buffer_origin *
             if (!origin->present[s->place]) plan->transfers[s->end_transfer++] = reads[i];
             origin->present[s->place] = true;
         }
+        plan->carried[op->output] |= op->summed;
         origins[op->output] = (buffer_origin){.segment = index};
         origins[op->output].present[s->place] = true;
     }

@@ -30,3 +30,5 @@ const char *noria_type_name(uint32_t type) {
 }
 
 bool noria_type_supported(uint32_t type) { return block_values(type) != 0; }
+
+int32_t noria_type_block_values(uint32_t type) { return block_values(type); }

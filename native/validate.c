@@ -46,7 +46,11 @@ static noria_status check_weight(const noria_program *p, const noria_weight *w, 
         return w->values && w->type == TYPE_F32 ? NORIA_OK
                                                 : fail(error, "tensor %s has neither a file nor F32 values", w->name);
     if (!indexes(w->file, p->n_files)) return fail(error, "tensor %s is in a file that is not listed", w->name);
-    if (w->offset % (w->type == TYPE_F32 ? 4 : 2)) return fail(error, "tensor %s is not aligned in its file", w->name);
+    if (w->row_stride &&
+        (w->experts > 1 || !within((int64_t)w->row_stride, (int64_t)row_bytes(w->type, w->columns), INT32_MAX)))
+        return fail(error, "tensor %s has an impossible row stride", w->name);
+    if (!w->row_stride && w->offset % (w->type == TYPE_F32 ? 4 : 2))
+        return fail(error, "tensor %s is not aligned in its file", w->name);
     return NORIA_OK;
 }
 
@@ -120,6 +124,8 @@ static noria_status expect_finite(checker *c, float scale) {
 static noria_status check_embed(checker *c, const noria_op *op) {
     REQUIRE(c, !buffer_of(c, op->output)->outputs_only, "embeds into a buffer of outputs");
     TRY(expect_shape(c, op->embed.table, buffer_of(c, op->output)->width, ANY, 1));
+    REQUIRE(c, within(op->embed.first_token, 0, MAX_DIMENSION), "has a table that starts at token %d",
+            op->embed.first_token);
     return expect_finite(c, op->embed.scale);
 }
 
@@ -190,9 +196,9 @@ static noria_status check_experts(checker *c, const noria_op *op) {
     if (e->lookahead != NORIA_NONE) TRY(expect_routing(c, op, e->lookahead));
     REQUIRE(c, within(e->activation, NORIA_SILU, NORIA_GELU), "has an unknown activation");
     TRY(expect_norm(c, e->norm, columns));
-    int32_t experts = c->contents[e->routing];
-    TRY(expect_shape(c, e->gate, columns, ANY, experts));
-    int32_t hidden = weight_of(c, e->gate)->rows;
+    TRY(expect_shape(c, e->gate, columns, ANY, op->summed ? ANY : c->contents[e->routing]));
+    int32_t hidden = weight_of(c, e->gate)->rows, experts = weight_of(c, e->gate)->experts;
+    REQUIRE(c, within(e->first_expert, 0, c->contents[e->routing] - experts), "holds experts that its router lacks");
     TRY(expect_shape(c, e->up, columns, hidden, experts));
     TRY(expect_shape(c, e->down, hidden, buffer_of(c, op->output)->width, experts));
     return expect_finite(c, e->scale);
@@ -226,6 +232,7 @@ static noria_status check_op(checker *c, const noria_op *op) {
     };
     REQUIRE(c, indexes((int32_t)op->kind, sizeof checks / sizeof *checks), "is of an unknown kind");
     REQUIRE(c, indexes((int32_t)op->place, N_PLACES), "has an unknown place");
+    REQUIRE(c, !op->summed || op->kind != NORIA_OP_ROUTE, "sums a routing over the ranks");
     TRY(check_buffers(c, op));
     TRY(checks[op->kind](c, op));
 

@@ -8,7 +8,7 @@
 #include "store.h"
 
 /* Between two pieces a load reports progress and looks at the cancel flag. */
-enum { LOAD_PIECE_BYTES = 8 << 20 };
+enum { LOAD_PIECE_BYTES = 8 << 20, GATHER_BYTES = 512 << 10 };
 
 typedef struct {
     const char *data; /* NULL until it is asked for */
@@ -32,7 +32,8 @@ static noria_status check_placement(const weight_store *store, const noria_weigh
     if (w->file == NORIA_NONE) return NORIA_OK;
     const weight_file *file = &store->files[w->file];
     uint64_t size = (uint64_t)file->at_open.st_size;
-    if (w->offset <= size && weight_bytes(w) <= size - w->offset) return NORIA_OK;
+    uint64_t extent = w->row_stride ? (w->rows - 1) * w->row_stride + row_bytes(w->type, w->columns) : weight_bytes(w);
+    if (w->offset <= size && extent <= size - w->offset) return NORIA_OK;
     return fail(error, "tensor %s lies past the end of %s; the file is cut short", w->name, file->path);
 }
 
@@ -134,6 +135,37 @@ static noria_status copy_weight(weight_store *store, int32_t weight, const char 
     return NORIA_OK;
 }
 
+/* Bytes [offset, offset + size) of a weight whose rows lie apart in the file. */
+static noria_status gather_rows(weight_store *store, const noria_weight *w, size_t offset, size_t size, char *out,
+                                bool cached, noria_error *error) {
+    size_t width = row_bytes(w->type, w->columns), end = offset + size;
+    size_t piece_rows = GATHER_BYTES / w->row_stride + 1;
+    char *piece = aligned_alloc(STAGING_ALIGNMENT, align_up(piece_rows * w->row_stride) + 2 * STAGING_ALIGNMENT);
+    noria_status status = piece ? NORIA_OK : out_of_memory(error);
+    for (size_t at = offset; at < end && status == NORIA_OK;) {
+        size_t stop = (at / width + piece_rows) * width < end ? (at / width + piece_rows) * width : end;
+        uint64_t start = align_down(w->offset + at / width * w->row_stride);
+        uint64_t last = w->offset + (stop - 1) / width * w->row_stride + width;
+        status = file_read(&store->files[w->file], start, last, piece, cached, error);
+        if (status == NORIA_OK) status = report_loaded(store, stop - at);
+        for (size_t count; at < stop; at += count) {
+            count = width - at % width < stop - at ? width - at % width : stop - at;
+            memcpy(out + (at - offset), piece + (w->offset + at / width * w->row_stride + at % width - start), count);
+        }
+    }
+    free(piece);
+    return status;
+}
+
+static noria_status gather_weight(weight_store *store, int32_t weight, const char **data, noria_error *error) {
+    const noria_weight *w = &store->program->weights[weight];
+    resident_weight *resident = &store->residents[weight];
+    if (!resident->allocation) resident->allocation = os_reserve(resident->allocation_size = weight_bytes(w));
+    if (!(*data = resident->allocation)) return fail(error, "out of memory for tensor %s", w->name);
+    bool cached = store->settings->load_mode != NORIA_LOAD_DIRECT && !store->plan->streams;
+    return gather_rows(store, w, 0, weight_bytes(w), resident->allocation, cached, error);
+}
+
 static noria_status load_weight(weight_store *store, int32_t weight, noria_error *error) {
     const noria_weight *w = &store->program->weights[weight];
     const char *data = (const char *)w->values;
@@ -141,7 +173,7 @@ static noria_status load_weight(weight_store *store, int32_t weight, noria_error
         /* Beside an expert cache, mapped pages would be the first that the system takes back. */
         bool mapped = store->settings->load_mode == NORIA_LOAD_MAPPED &&
                       !(store->plan->streams && store->plan->uses[weight].whole);
-        TRY(mapped ? map_weight(store, weight, &data, error) : copy_weight(store, weight, &data, error));
+        TRY((w->row_stride ? gather_weight : mapped ? map_weight : copy_weight)(store, weight, &data, error));
         weight_lock_copy(store, (void *)data, weight_bytes(w));
     }
     store->residents[weight].data = data;
@@ -172,6 +204,10 @@ noria_status weight_read(weight_store *store, int32_t weight, size_t offset, siz
     if (w->file == NORIA_NONE) {
         *data = memcpy(staging, (const char *)w->values + offset, size);
         return NORIA_OK;
+    }
+    if (w->row_stride) {
+        *data = staging;
+        return gather_rows(store, w, offset, size, staging, false, error);
     }
     uint64_t first = w->offset + offset, start = align_down(first);
     TRY(file_read(&store->files[w->file], start, first + size, staging, false, error));

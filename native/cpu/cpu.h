@@ -46,7 +46,7 @@ typedef struct {
 /* An experts operation under way. An assignment is one row's use of one expert. */
 typedef struct {
     const noria_op *op;
-    int32_t n_rows, used;
+    int32_t n_rows, used, n_experts;
     projection gate_and_up[2];
     float *output;
     const int32_t *routing;

@@ -12,8 +12,13 @@ typedef struct {
 
 static void embed_row(void *context, int32_t row) {
     const embed_job *job = context;
-    job->b->kernels->read_row(&job->b->weights[job->embed->table].first, job->rows[row].token, job->embed->scale,
-                              job->output.data + (size_t)row * job->output.width);
+    const matrix *table = &job->b->weights[job->embed->table].first;
+    int32_t index = job->rows[row].token - job->embed->first_token;
+    float *out = job->output.data + (size_t)row * job->output.width;
+    if (index >= 0 && index < table->rows)
+        job->b->kernels->read_row(table, index, job->embed->scale, out);
+    else
+        memset(out, 0, (size_t)job->output.width * sizeof *out);
 }
 
 noria_status run_embed(backend *b, const noria_op *op, tile rows, noria_error *error) {

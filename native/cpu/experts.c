@@ -42,8 +42,14 @@ static int32_t assignments_of(const expert_work *w, int32_t expert) {
     return w->starts[expert + 1] - w->starts[expert];
 }
 
-static noria_status group_by_expert(expert_work *w, int32_t n_experts, noria_error *error) {
-    size_t total = (size_t)w->n_rows * (size_t)w->used, n_starts = (size_t)n_experts + 2;
+/* The index in the stacks of a row's routed expert, or NORIA_NONE if another rank has it. */
+static int32_t held_expert(const expert_work *w, int32_t row, int32_t turn) {
+    uint32_t index = (uint32_t)indexes_of(w, row)[turn] - (uint32_t)w->op->experts.first_expert;
+    return index < (uint32_t)w->n_experts ? (int32_t)index : NORIA_NONE;
+}
+
+static noria_status group_by_expert(expert_work *w, noria_error *error) {
+    size_t total = (size_t)w->n_rows * (size_t)w->used, n_starts = (size_t)w->n_experts + 2;
     TRY(region_grow(&w->lists, (n_starts + 3 * total) * sizeof(int32_t), error));
     w->starts = memset(w->lists.data, 0, n_starts * sizeof(int32_t));
     w->rows = w->starts + n_starts;
@@ -52,16 +58,16 @@ static noria_status group_by_expert(expert_work *w, int32_t n_experts, noria_err
     /* Counts go two places up, so that filling the lists moves each start into its own place. */
     for (int32_t row = 0; row < w->n_rows; row++) {
         for (int32_t i = 0; i < w->used; i++) {
-            int32_t expert = indexes_of(w, row)[i];
-            if (expert < 0 || expert >= n_experts)
-                return fail(error, "a row is routed to expert %d of %d", expert, n_experts);
-            w->starts[expert + 2]++;
+            int32_t expert = held_expert(w, row, i);
+            if (expert != NORIA_NONE) w->starts[expert + 2]++;
         }
     }
     for (size_t i = 2; i < n_starts; i++) w->starts[i] += w->starts[i - 1];
     for (int32_t row = 0; row < w->n_rows; row++) {
         for (int32_t i = 0; i < w->used; i++) {
-            int32_t at = w->starts[indexes_of(w, row)[i] + 1]++;
+            int32_t expert = held_expert(w, row, i);
+            if (expert == NORIA_NONE) continue;
+            int32_t at = w->starts[expert + 1]++;
             w->rows[at] = row;
             w->slots[at] = row * w->used + i;
             w->shares[at] = shares_of(w, row)[i];
@@ -78,11 +84,14 @@ noria_status experts_begin(backend *b, int32_t op_index, tile rows, noria_error 
     w->used = routing.width / 2;
     w->routing = (const int32_t *)routing.data;
     w->output = output.data;
-    TRY(group_by_expert(w, b->program->weights[op->experts.gate].experts, error));
+    w->n_experts = b->program->weights[op->experts.gate].experts;
+    TRY(group_by_expert(w, error));
     if (is_narrow(w)) TRY(region_grow(&w->results, (size_t)w->n_rows * w->used * output.width * sizeof(float), error));
     w->gate_and_up[0] = (projection){.weights = matrix_of(b, op->experts.gate, 0)};
     w->gate_and_up[1] = (projection){.weights = matrix_of(b, op->experts.up, 0)};
-    return prepare_parts(b, rows_of(b, op->input, rows), op->experts.norm, w->gate_and_up, 2, error);
+    TRY(prepare_parts(b, rows_of(b, op->input, rows), op->experts.norm, w->gate_and_up, 2, error));
+    if (op->experts.replace) memset(output.data, 0, (size_t)output.count * (size_t)output.width * sizeof(float));
+    return NORIA_OK;
 }
 
 static noria_status run_batch(backend *b, const expert_ref *experts, int32_t count, int32_t assignments,
@@ -146,8 +155,9 @@ static void add_results(void *context, int32_t row) {
     int32_t width = b->program->buffers[w->op->output].width;
     const float *result = (const float *)w->results.data + (size_t)row * w->used * width;
     for (int32_t i = 0; i < w->used; i++, result += width)
-        b->kernels->add_scaled(w->output + (size_t)row * width, result, w->op->experts.scale * shares_of(w, row)[i],
-                               width);
+        if (held_expert(w, row, i) != NORIA_NONE)
+            b->kernels->add_scaled(w->output + (size_t)row * width, result, w->op->experts.scale * shares_of(w, row)[i],
+                                   width);
 }
 
 noria_status experts_end(backend *b, noria_error *error) {

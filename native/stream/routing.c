@@ -19,8 +19,9 @@ void tally_free(routing_tally *tally) {
     free(tally->named);
 }
 
-noria_status tally_read(routing_tally *tally, device *d, int32_t buffer, int32_t n_rows, int32_t n_experts,
+noria_status tally_read(routing_tally *tally, device *d, int32_t buffer, int32_t n_rows, const noria_experts *held,
                         const noria_batch *only_outputs_of, noria_error *error) {
+    int32_t n_experts = d->setup.program->weights[held->gate].experts;
     const void *data;
     TRY(d->api->read_buffer(d->instance, buffer, n_rows, &data, error));
     memset(tally->uses, 0, (size_t)n_experts * sizeof *tally->uses);
@@ -32,9 +33,10 @@ noria_status tally_read(routing_tally *tally, device *d, int32_t buffer, int32_t
         const int32_t *indexes = (const int32_t *)data + (size_t)row * 2 * used;
         const float *shares = (const float *)(indexes + used);
         for (int32_t i = 0; i < used; i++) {
-            if (indexes[i] < 0 || indexes[i] >= n_experts) continue;
-            tally->uses[indexes[i]]++;
-            tally->shares[indexes[i]] += shares[i];
+            uint32_t expert = (uint32_t)indexes[i] - (uint32_t)held->first_expert;
+            if (expert >= (uint32_t)n_experts) continue;
+            tally->uses[expert]++;
+            tally->shares[expert] += shares[i];
         }
         tally->n_rows++;
     }

@@ -115,7 +115,7 @@ static expert_id guessed_expert(const expert_stream *s, int32_t i) {
 
 static noria_status read_needs(expert_stream *s, const noria_op *op, int32_t n_rows, noria_error *error) {
     int32_t n_experts = layer_experts(&s->layers[s->layer]);
-    TRY(tally_read(&s->needed, &s->devices[op->place], op->experts.routing, n_rows, n_experts, NULL, error));
+    TRY(tally_read(&s->needed, &s->devices[op->place], op->experts.routing, n_rows, &op->experts, NULL, error));
     for (int32_t e = 0; e < n_experts && s->trial_layer == s->layer; e++)
         if (s->grades[e] != NORIA_NONE) trust_learn(&s->trust, s->grades[e], s->needed.uses[e]);
     s->trial_layer = NORIA_NONE;
@@ -154,10 +154,10 @@ static void sift_guesses(expert_stream *s) {
 static noria_status read_guesses(expert_stream *s, const noria_op *op, const noria_batch *batch, noria_error *error) {
     s->guessed.n_named = s->n_guesses_read = s->n_guesses_uploaded = 0;
     if (op->experts.lookahead == NORIA_NONE || !next_experts_stream(s)) return NORIA_OK;
-    const streamed_layer *next = &s->layers[s->layer + 1];
+    const noria_op *next = &s->program->ops[s->layers[s->layer + 1].op];
     const noria_buffer *buffers = s->program->buffers;
-    bool narrows = buffers[s->program->ops[next->op].input].outputs_only && !buffers[op->input].outputs_only;
-    TRY(tally_read(&s->guessed, &s->devices[op->place], op->experts.lookahead, s->needed.n_rows, layer_experts(next),
+    bool narrows = buffers[next->input].outputs_only && !buffers[op->input].outputs_only;
+    TRY(tally_read(&s->guessed, &s->devices[op->place], op->experts.lookahead, s->needed.n_rows, &next->experts,
                    narrows ? batch : NULL, error));
     if (!is_wide(&s->guessed)) sift_guesses(s); /* a wide step uses nearly all, in ascending order */
     for (int32_t i = 0; i < s->guessed.n_named; i++) {

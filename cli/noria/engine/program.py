@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -32,6 +32,16 @@ class RopeStyle(IntEnum):
     HALVES = lib.NORIA_ROPE_HALVES
 
 
+class Split(Enum):
+    """How ranks share an operation. One without a split runs whole on each of them."""
+
+    VOCABULARY = auto()
+    HEADS = auto()
+    OUTPUTS = auto()  # each rank makes some of the values that the next INPUTS operation reads
+    INPUTS = auto()  # each rank reads the values that it made, and the results are summed
+    EXPERTS = auto()
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """`experts` matrices of `rows` by `columns`: `size` bytes of a file, or F32 `values`."""
@@ -45,6 +55,7 @@ class Weight:
     file: int = lib.NORIA_NONE
     offset: int = 0
     values: bytes | None = None
+    row_stride: int = 0  # in the file, for some columns of a wider matrix
 
     @staticmethod
     def vector(name: str, values: Iterable[float]) -> "Weight":
@@ -102,6 +113,8 @@ class Op:
     output: Buffer
     layer: int = 0  # the embedding belongs to the first layer, the head to the last
     place: Place = Place.CPU
+    split: Split | None = None
+    summed: bool = False
 
     def arguments(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in Op.__dataclass_fields__}
@@ -116,7 +129,8 @@ class Op:
     def __str__(self) -> str:
         defaults = {name: field.default for name, field in self.__dataclass_fields__.items()}
         shown = [f"{name}={_show(value)}" for name, value in self.arguments().items() if value != defaults[name]]
-        return f"{self.output} = {self.kind}({', '.join([str(self.input or 'tokens'), *shown])})"
+        text = f"{self.output} = {self.kind}({', '.join([str(self.input or 'tokens'), *shown])})"
+        return text + ", summed over the ranks" * self.summed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +139,7 @@ class Embed(Op):
     input: None = None
     table: Weight
     scale: float = 1.0
+    first_token: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,6 +186,8 @@ class Experts(Op):
     down: Weight
     activation: Gate
     scale: float = 1.0
+    first_expert: int = 0
+    replace: bool = False
 
     @property
     def used(self) -> int:
@@ -202,6 +219,7 @@ class Program:
     files: Sequence[Path]
     ops: Sequence[Op]
     context_length: int = 0  # the positions that the model was trained for
+    vocabulary: int = 0  # of all ranks together, where this is one rank's share
 
     def _all(self, kind: type[T]) -> list[T]:
         return list(dict.fromkeys(item for op in self.ops for item in op.uses(kind)))
@@ -224,7 +242,7 @@ class Program:
 
     @property
     def n_logits(self) -> int:
-        return self.ops[-1].output.width
+        return self.vocabulary or self.ops[-1].output.width
 
     @property
     def n_layers(self) -> int:
@@ -267,7 +285,8 @@ class NativeProgram:
         return self._owned[-1]
 
     def _weight(self, weight: Weight) -> dict[str, Any]:
-        fields = {name: getattr(weight, name) for name in ("file", "offset", "type", "columns", "rows", "experts")}
+        names = ("file", "offset", "type", "columns", "rows", "experts", "row_stride")
+        fields = {name: getattr(weight, name) for name in names}
         values = ffi.NULL if weight.values is None else ffi.cast("float *", self._array("char", weight.values))
         return fields | {"name": self._array("char", weight.name.encode()), "values": values}
 
@@ -281,7 +300,7 @@ class NativeProgram:
         return value if isinstance(value, int | float) else self._indexes[value]
 
     def _op(self, op: Op) -> dict[str, Any]:
-        fields = {name: self._argument(name, getattr(op, name)) for name in ("place", "input", "output")}
+        fields = {name: self._argument(name, getattr(op, name)) for name in ("place", "input", "output", "summed")}
         fields["kind"] = getattr(lib, f"NORIA_OP_{op.kind.upper()}")
         if arguments := {name: self._argument(name, value) for name, value in op.arguments().items()}:
             fields[op.kind] = arguments | ({"n_parts": len(op.weights)} if isinstance(op, Matmul) else {})

@@ -47,6 +47,8 @@ class Settings:
     gpu_index: int = 0
     expert_cache_bytes: int = 0
     gpu_expert_cache_bytes: int = 0
+    ranks: Any = ffi.NULL  # a `noria_ranks *`
+    nccl_library: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Stats:
     prefetched: int
     prefetches_used: int
     stalled_seconds: float
+    exchange_seconds: float
 
 
 class Span(NamedTuple):
@@ -132,6 +135,9 @@ class Runtime:
         self._strings = {
             "cpu_tier": ffi.new("char[]", os.fsencode(self.cpu_tier)),
             "gpu_plugin": ffi.new("char[]", bytes(settings.gpu_plugin)) if settings.gpu_plugin else ffi.NULL,
+            "nccl_library": ffi.new("char[]", os.fsencode(settings.nccl_library))
+            if settings.nccl_library
+            else ffi.NULL,
         }
         native_settings = ffi.new(
             "noria_settings *", vars(settings) | self._strings | {"control": self.control.pointer}
@@ -221,6 +227,10 @@ class Runtime:
         if len(source) != self.page_bytes:
             raise NoriaError(f"a page has {self.page_bytes} bytes, not {len(source)}")
         call(lib.noria_model_write_page, self._model, page, source)
+
+    def follow(self) -> None:
+        """On a rank after the first: take part in rank 0's calls until it closes the model."""
+        call(lib.noria_model_follow, self._model)
 
     def stats(self) -> Stats:
         native = lib.noria_model_stats(self._model)
