@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -56,26 +56,29 @@ def list_gpus() -> Iterator[Gpu]:
                 yield _describe(vendor, index)
 
 
-def select_gpu(choice: str, notify: Callable[[str], None]) -> Gpu | None:
-    """The tested GPU that `--device` names, or None for the CPU. Only `auto` falls back, and it says why."""
+def select_gpu(choice: str, notify: Callable[[str], None], turn: int = 0, ranks: int = 1) -> Gpu | None:
+    """The tested GPU that `--device` names, or None for the CPU. Only `auto` falls back, and it says why.
+
+    Of several `ranks` on a host, each takes the GPU of its `turn`, or a share of the one whose number is given.
+    """
     choice = choice.lower()
     if choice == "cpu":
         return None
     built = [vendor for vendor in VENDORS if _plugin(vendor).exists()]
     if choice == "auto":
-        vendors, index = built, 0
+        vendors, number = built, None
     elif match := _CHOICE.fullmatch(choice):
         vendors = [match["vendor"]] if match["vendor"] else built or list(VENDORS)
-        index = int(match["index"] or match["any_index"] or 0)
+        number = match["index"] or match["any_index"]
     else:
         raise UsageError(f"--device must be auto, cpu, cuda[:N], rocm[:N] or N, not {choice!r}")
 
     problems = []
     for vendor in vendors:
         try:
-            gpu = _describe(vendor, index)
+            gpu = _describe(vendor, int(number or turn))
             _prove(gpu, notify)
-            return gpu
+            return replace(gpu, free_bytes=gpu.free_bytes // ranks) if number else gpu
         except NoriaError as error:
             problems.append(str(error))
     if choice != "auto":

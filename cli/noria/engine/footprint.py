@@ -20,7 +20,8 @@ def host_slot_bytes(op: Experts) -> int:
 
 class Footprint:
     def __init__(self, program: Program, place: Place) -> None:
-        self.place = place
+        self.place, self._vocabulary = place, program.vocabulary
+        self._summed_width = max((op.output.width for op in program.ops if op.summed), default=0)
         self.ops = [op for op in program.ops if op.place == place]
         self.experts_ops = [op for op in self.ops if isinstance(op, Experts)]
 
@@ -69,4 +70,5 @@ class Footprint:
         buffers = sum(4 * buffer.width * (outputs if buffer.outputs_only else rows) for buffer in self._buffers)
         widest_input = max((op.input.width for op in self.ops if op.input), default=0)
         routed_row = max((op.used * (4 * op.output.width + 6 * op.gate.rows) for op in self.experts_ops), default=0)
-        return buffers + 8 * widest_input * rows + routed_row * (rows if streams else tile)
+        exchanges = 8 * (rows * self._summed_width + outputs * self._vocabulary)
+        return buffers + exchanges + 8 * widest_input * rows + routed_row * (rows if streams else tile)

@@ -14,8 +14,19 @@ from noria.engine.scheduler import Scheduler
 from noria.errors import Cancelled
 from noria.files.gguf_reader import ModelFile
 from noria.models import build_program
+from noria.models.sharding import WHOLE, Shard, shard_program
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Post:
+    """A rank's share of the model, and the ranks (itself included) that it shares its host with."""
+
+    shard: Shard = WHOLE
+    local_ranks: int = 1
+    ranks_on_these_cores: int = 1
+    gpu_turn: Shard = WHOLE  # among the ranks that see the same GPUs
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Blueprint:
     program: Program  # as the family wrote it; the plan holds the one that runs
     plan: MemoryPlan
     settings: Settings
+    shard: Shard
 
 
 def draw_up(
@@ -35,15 +47,17 @@ def draw_up(
     device: str,
     num_layers: int | None,
     notify: Callable[[str], None],
+    post: Post | None = None,
 ) -> Blueprint:
+    post = post or Post()
     program = build_program(file, num_layers=num_layers, lookahead=True)
-    gpu = select_gpu("cpu" if device == "auto" and request.gpu_layers == 0 else device, notify)
-    plan = plan_memory(program, request, gpu)
+    gpu = select_gpu("cpu" if device == "auto" and request.gpu_layers == 0 else device, notify, *post.gpu_turn)
+    plan = plan_memory(shard_program(program, post.shard), replace(request, local_ranks=post.local_ranks), gpu)
     for notice in plan.notices:
         notify(notice)
     if settings.repack is Repack.AUTO and plan.host.spare + plan.host.state < 0:
         settings = replace(settings, repack=Repack.OFF)  # the system can drop mapped weights, but not a copy of them
-    return Blueprint(file, program, plan, plan.apply(settings))
+    return Blueprint(file, program, plan, plan.apply(settings), post.shard)
 
 
 class Engine:

@@ -174,6 +174,7 @@ class _Planner:
         self.trained_context = program.context_length or SHORTEST_DEFAULT_CONTEXT
         # The interpreter, the libraries and a tokenizer, which grows with the vocabulary; a GPU's driver.
         runtime = 96 * MIB + 1024 * program.n_logits + (512 * MIB if gpu else 0)
+        runtime += 64 * MIB if program.vocabulary else 0  # MPI
         self.host = _Memory(program, Place.CPU, host_limit, request, runtime)
         self.memories = [self.host]
         self.gpu = None

@@ -19,6 +19,7 @@ _REASONS = {
     "build": "it was made by another build of Noria",
     "weights": "it was made from other weights",
     "program": "it was made with other model settings, such as --num-layers",
+    "ranks": "it was made with another number of ranks",
     "backend": "it was made on another back end or CPU tier",
     "placement": "it was made with other layers on the GPU (-ngl, --cpu-moe)",
 }
@@ -53,6 +54,7 @@ class Snapshots:
             "build": " ".join(xxh3_128_hexdigest(library.read_bytes()) for library in libraries),
             "weights": self._fingerprint_weights(),
             "program": _hash(str(self._engine.blueprint.program)),
+            "ranks": str(self._engine.blueprint.shard.ranks),
             "backend": self._engine.backend + (f" {gpu.name}" if gpu else ""),
             "placement": _hash(" ".join(places)),
         }

@@ -17,6 +17,7 @@ from noria.engine.program import (
     RopeStyle,
     Route,
     Select,
+    Split,
     State,
     Weight,
 )
@@ -70,12 +71,13 @@ class Decoder:
             yield layer
 
     def embed(self, scale: float = 1.0) -> None:
-        self._emit(Embed(output=self._hidden, table=self._vocabulary_matrix(TOKEN_TABLE), scale=scale))
+        table = self._vocabulary_matrix(TOKEN_TABLE)
+        self._emit(Embed(output=self._hidden, table=table, scale=scale, split=Split.VOCABULARY))
 
     def attention(self, *, head_norms: bool = False, scale: float | None = None) -> None:
         query_width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
         parts = {"attn_q": query_width, "attn_k": kv_width, "attn_v": kv_width}
-        qkv = self._project(self._buffer("qkv", sum(parts.values())), "attn_norm", parts)
+        qkv = self._project(self._buffer("qkv", sum(parts.values())), "attn_norm", parts, Split.HEADS)
         attended = self._buffer("attended", query_width)
         self._emit(
             Attention(
@@ -89,18 +91,20 @@ class Decoder:
                 rope_style=self.rope.style,
                 rope_magnitude=self.rope.magnitude,
                 scale=scale or self.head_size**-0.5,
+                split=Split.HEADS,
             )
         )
         if self._is_last_layer:
             # Nothing later mixes rows, so those that want no logits can stop here.
             self._select(self._hidden)
-            attended = self._select(attended)
+            attended = self._select(attended, Split.HEADS)
             self._outputs_only = True
         self._add_to_hidden(attended, "attn_output")
 
     def feed_forward(self, gate: Gate = Gate.SILU) -> None:
         size = self.source.count("feed_forward_length")
-        gated = self._project(self._buffer("gated", size), "ffn_norm", {"ffn_gate": size, "ffn_up": size}, gate)
+        parts = {"ffn_gate": size, "ffn_up": size}
+        gated = self._project(self._buffer("gated", size), "ffn_norm", parts, Split.OUTPUTS, gate)
         self._add_to_hidden(gated, "ffn_down")
 
     def experts(self, activation: Gate = Gate.SILU) -> None:
@@ -122,6 +126,7 @@ class Decoder:
                 down=self.source.matrix(self._name("ffn_down_exps.weight"), size, self.width, count),
                 activation=activation,
                 scale=self.residual_scale * self.source.number("expert_weights_scale", 1.0),
+                split=Split.EXPERTS,
             )
         )
 
@@ -135,6 +140,7 @@ class Decoder:
                 weights=(weight,),
                 biases=self._biases({"output": weight.rows}),
                 scale=scale,
+                split=Split.VOCABULARY,
             )
         )
 
@@ -162,8 +168,9 @@ class Decoder:
         key = (name, width, outputs_only or self._outputs_only)
         return self._buffers.setdefault(key, Buffer(*key))
 
-    def _select(self, buffer: Buffer) -> Buffer:
-        return self._emit(Select(input=buffer, output=self._buffer(buffer.name, buffer.width, outputs_only=True)))
+    def _select(self, buffer: Buffer, split: Split | None = None) -> Buffer:
+        output = self._buffer(buffer.name, buffer.width, outputs_only=True)
+        return self._emit(Select(input=buffer, output=output, split=split))
 
     def _norm(self, name: str, size: int) -> Norm:
         return Norm(self.source.vector(f"{name}.weight", size), self.epsilon)
@@ -183,13 +190,15 @@ class Decoder:
         weights = tuple(self.source.matrix(f"{name}.weight", source.width, rows) for name, rows in parts.items())
         return Matmul(input=source, output=target, weights=weights, biases=self._biases(parts))
 
-    def _project(self, target: Buffer, norm: str, parts: dict[str, int], gate: Gate = Gate.NONE) -> Buffer:
+    def _project(
+        self, target: Buffer, norm: str, parts: dict[str, int], split: Split, gate: Gate = Gate.NONE
+    ) -> Buffer:
         matmul = self._matmul(self._hidden, target, parts)
-        return self._emit(replace(matmul, norm=self._norm(self._name(norm), self.width), gate=gate))
+        return self._emit(replace(matmul, norm=self._norm(self._name(norm), self.width), gate=gate, split=split))
 
     def _add_to_hidden(self, source: Buffer, part: str) -> None:
         matmul = self._matmul(source, self._hidden, {part: self.width})
-        self._emit(replace(matmul, scale=self.residual_scale, accumulate=True))
+        self._emit(replace(matmul, scale=self.residual_scale, accumulate=True, split=Split.INPUTS))
 
     def _expert_size(self) -> int:
         """Mixtral and Granite give it as the feed-forward length; early Qwen3 files do not give it."""

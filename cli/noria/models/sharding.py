@@ -1,0 +1,186 @@
+"""One rank's share of a program, by the `split` that the blocks give each operation.
+
+Cuts fall on whole quant blocks and whole heads, so they may be uneven.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from noria.engine.binding import lib
+from noria.engine.program import Attention, Buffer, Embed, Experts, Matmul, Op, Program, Select, Split, Weight
+from noria.errors import UsageError
+
+ROW_UNIT = 32  # kernels work on groups of rows
+
+
+class Share(NamedTuple):
+    """A rank's part of a block whose results are summed over the ranks."""
+
+    span: range
+    # Where there are more ranks than parts, a spare rank repeats one and adds nothing. It would only wait otherwise.
+    counts: bool = True
+
+
+class Shard(NamedTuple):
+    rank: int = 0
+    ranks: int = 1
+
+    def of(self, total: int, unit: int = 1) -> Share:
+        """Of `total` items, in whole units. The last unit may be short."""
+        n_units = -(-total // unit)
+        first, end = (-(-rank * n_units // self.ranks) for rank in (self.rank, self.rank + 1))
+        return Share(range(min(first, end - 1) * unit, min(end * unit, total)), counts=first < end)
+
+    def of_heads(self, heads: int, group: int, unit: int) -> Share:
+        """Of the query heads, in whole units: whole groups that share a KV head, or else a part of one group."""
+        n_groups = heads // group
+        if n_groups >= self.ranks or group % unit:
+            return self.of(heads, math.lcm(group, unit))
+        own_group = self.rank * n_groups // self.ranks
+        sharers = Shard(own_group, n_groups).of(self.ranks).span
+        span, counts = Shard(self.rank - sharers.start, len(sharers)).of(group, unit)
+        return Share(range(own_group * group + span.start, own_group * group + span.stop), counts)
+
+
+WHOLE = Shard()
+
+
+def _block(weight: Weight) -> int:
+    return int(lib.noria_type_block_values(weight.type))
+
+
+def _cut_rows(weight: Weight, span: range) -> Weight:
+    row_bytes = weight.size // weight.rows
+    return replace(weight, rows=len(span), size=len(span) * row_bytes, offset=weight.offset + span.start * row_bytes)
+
+
+def _cut_columns(weight: Weight, span: range) -> Weight:
+    row_bytes = weight.size // weight.rows
+    start, stop = (row_bytes * column // weight.columns for column in (span.start, span.stop))
+    return replace(
+        weight,
+        columns=len(span),
+        size=weight.rows * (stop - start),
+        offset=weight.offset + start,
+        row_stride=row_bytes if weight.rows > 1 and len(span) < weight.columns else 0,
+        values=weight.values and weight.values[start:stop],
+    )
+
+
+def _cut_experts(stack: Weight, span: range) -> Weight:
+    size = stack.size // stack.experts
+    return replace(stack, experts=len(span), size=len(span) * size, offset=stack.offset + span.start * size)
+
+
+def _times(span: range, factor: int) -> range:
+    return range(span.start * factor, span.stop * factor)
+
+
+class _Cutter:
+    def __init__(self, shard: Shard, n_tokens: int) -> None:
+        if n_tokens < shard.ranks:
+            raise UsageError(f"a vocabulary of {n_tokens} cannot be shared among {shard.ranks} ranks")
+        self._shard = shard
+        self._tokens = shard.of(n_tokens, ROW_UNIT if n_tokens >= ROW_UNIT * shard.ranks else 1).span
+        # Cached, so that a tied table and a buffer that every layer uses each stay one object.
+        self._cut_rows = cache(_cut_rows)
+        self._narrowed: Callable[[Buffer | None, int], Buffer] = cache(
+            lambda buffer, width: replace(buffer, width=width)
+        )
+        self._inner = Share(range(0))  # of the values between a block's first matrices and its last
+        self._heads = self._kv_heads = range(0)
+
+    def cut(self, op: Op, later: Sequence[Op]) -> Op:
+        match op:
+            case Embed(split=Split.VOCABULARY):
+                table = self._cut_rows(op.table, self._tokens)
+                return replace(op, table=table, first_token=self._tokens.start, summed=True)
+            case Matmul(split=Split.VOCABULARY):
+                return self._keep_rows(op, [self._tokens])
+            case Matmul(split=Split.HEADS):
+                return self._keep_rows(op, self._choose_heads(later))
+            case Attention(split=Split.HEADS):
+                return self._attention(op)
+            case Select(split=Split.HEADS):
+                return replace(op, input=self._inner_buffer(op.input), output=self._inner_buffer(op.output))
+            case Matmul(split=Split.OUTPUTS):
+                self._inner = self._shard.of(op.output.width, math.lcm(ROW_UNIT, self._closing_block(later)))
+                return self._keep_rows(op, [self._inner.span] * len(op.weights))
+            case Matmul(split=Split.INPUTS):
+                return self._keep_columns(op)
+            case Experts(split=Split.EXPERTS):
+                return self._experts(op)
+        return op
+
+    @staticmethod
+    def _closing_block(later: Sequence[Op]) -> int:
+        return next(_block(op.weights[0]) for op in later if isinstance(op, Matmul) and op.split is Split.INPUTS)
+
+    def _inner_buffer(self, buffer: Buffer | None) -> Buffer:
+        return self._narrowed(buffer, len(self._inner.span))
+
+    def _choose_heads(self, later: Sequence[Op]) -> list[range]:
+        """The rows of the query, key and value matrices."""
+        attention = next(op for op in later if isinstance(op, Attention))
+        size, group = attention.state.head_size, attention.heads // attention.state.heads
+        self._heads, counts = self._shard.of_heads(
+            attention.heads, group, math.lcm(size, self._closing_block(later)) // size
+        )
+        self._kv_heads = range(self._heads.start // group, -(-self._heads.stop // group))
+        self._inner = Share(_times(self._heads, size), counts)
+        return [self._inner.span, _times(self._kv_heads, size), _times(self._kv_heads, size)]
+
+    def _keep_rows(self, op: Matmul, spans: list[range]) -> Matmul:
+        return replace(
+            op,
+            weights=tuple(map(self._cut_rows, op.weights, spans)),
+            biases=tuple(bias and _cut_columns(bias, span) for bias, span in zip(op.biases, spans, strict=False)),
+            output=self._narrowed(op.output, len(spans[0]) if op.gate else sum(map(len, spans))),
+        )
+
+    def _attention(self, op: Attention) -> Attention:
+        heads, kv_heads = len(self._heads), len(self._kv_heads)
+        return replace(
+            op,
+            input=self._narrowed(op.input, (heads + 2 * kv_heads) * op.state.head_size),
+            output=self._inner_buffer(op.output),
+            state=replace(op.state, heads=kv_heads),
+            heads=heads,
+        )
+
+    def _keep_columns(self, op: Matmul) -> Matmul:
+        """Rank 0 alone carries the residual and the bias into the sum."""
+        is_first = self._shard.rank == 0
+        return replace(
+            op,
+            input=self._inner_buffer(op.input),
+            weights=(_cut_columns(op.weights[0], self._inner.span),),
+            biases=op.biases if is_first else (),
+            accumulate=op.accumulate and is_first,
+            scale=op.scale * self._inner.counts,
+            summed=True,
+        )
+
+    def _experts(self, op: Experts) -> Experts:
+        span, counts = self._shard.of(op.gate.experts)
+        return replace(
+            op,
+            gate=_cut_experts(op.gate, span),
+            up=_cut_experts(op.up, span),
+            down=_cut_experts(op.down, span),
+            first_expert=span.start,
+            replace=self._shard.rank > 0,
+            scale=op.scale * counts,
+            summed=True,
+        )
+
+
+def shard_program(program: Program, shard: Shard) -> Program:
+    if shard.ranks == 1:
+        return program
+    cutter = _Cutter(shard, program.n_logits)
+    ops = [cutter.cut(op, program.ops[index + 1 :]) for index, op in enumerate(program.ops)]
+    return replace(program, ops=ops, vocabulary=program.n_logits)
