@@ -8,6 +8,7 @@ from typer.core import TyperCommand
 
 from noria.commands.declare import flatten
 from noria.commands.flags import exact_arguments
+from noria.commands.rank_options import command_first, on_ranks
 from noria.errors import Cancelled, UsageError
 
 # Each is the function of that name in the module of that name.
@@ -73,6 +74,7 @@ class Command(TyperCommand):
 
 def dispatch(arguments: list[str]) -> None:
     name, program = DEFAULT_COMMAND, "noria"
+    arguments = given = command_first(arguments)
     if arguments[:1] == ["help"]:
         arguments = [*arguments[1:], "--help"]
     if arguments and not arguments[0].startswith("-"):
@@ -84,5 +86,5 @@ def dispatch(arguments: list[str]) -> None:
             raise UsageError(f"no such command: {name!r} (there are {', '.join(COMMANDS)}; a prompt goes after -p)")
     command = getattr(importlib.import_module(f"noria.commands.{name}"), name)
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-    app.command(name, cls=Command)(flatten(command))
+    app.command(name, cls=Command)(flatten(on_ranks(name, command, given)))
     typer.main.get_command(app).main(arguments, program, help_option_names=HELP_FLAGS, max_content_width=120)

@@ -97,6 +97,7 @@ def _measure(
                 "model_filename": str(blueprint.file.paths[0]),
                 "model_size": sum(weight.size for weight in blueprint.program.weights),
                 "backend": engine.backend,
+                "n_ranks": blueprint.shard.ranks,
                 "n_threads": runtime.settings.threads,
                 "n_batch": runtime.settings.max_rows,
                 "test": str(trial),

@@ -32,9 +32,7 @@ SHORTHANDS = {"-nr": ("--repack", "off"), "--no-repack": ("--repack", "off")}
 IMPLIED_VALUES = {"--repack": "on"}
 
 _REFUSED = {
-    "--tp-size --nnodes --node-rank --master-addr --master-port -sm --split-mode -ts --tensor-split --rpc": (
-        "a model runs in one process, on at most one GPU"
-    ),
+    "-sm --split-mode -ts --tensor-split --rpc": "--tp-size shares a model among GPUs or hosts",
     "--kv-budget --keep --context-shift": "there is no rolling window; a chat drops its oldest turns instead",
     "--context": "files are not searched; put the text in the prompt with -f",
     "-j --json-schema -jf --json-schema-file --grammar --grammar-file": "output cannot be constrained",

@@ -14,6 +14,7 @@ from noria.engine.plan import PlanRequest
 from noria.engine.runtime import Control, LoadMode, Repack, Runtime, Settings
 from noria.files.gguf_reader import ModelFile
 from noria.files.locate import locate_model
+from noria.parallel.job import current_job
 
 if TYPE_CHECKING:
     from noria.text.tokenizer import Tokenizer
@@ -36,7 +37,8 @@ def build_tokenizer(file: ModelFile, vocabulary: VocabularyOptions, console: Con
 
 def _threads(asked: int | None, console: Console) -> int:
     if asked is None or asked < 1:
-        return default_threads()
+        post = current_job.get().post
+        return default_threads(post.local_ranks, post.ranks_on_these_cores)
     if asked > (usable := usable_cpus()):
         console.status(f"using {usable} of the {asked} threads asked for: this process has no more CPUs")
     return min(asked, usable)
@@ -67,7 +69,12 @@ def plan(
         lock_memory=machine.mlock,
         profile=profile,
     )
-    blueprint = draw_up(file, request, settings, machine.device, machine.num_layers, console.notice)
+    job = current_job.get()
+
+    def draw(request: PlanRequest, notify: Callable[[str], None]) -> Blueprint:
+        return draw_up(file, request, settings, machine.device, machine.num_layers, notify, job.post)
+
+    blueprint = job.agree(draw, request, console.notice)
     trained = blueprint.program.context_length
     if context and trained and context > trained:
         console.notice(f"the window of {context} tokens is longer than the {trained} that the model was trained for")
@@ -87,6 +94,7 @@ def load(blueprint: Blueprint, console: Console, meanwhile: Callable[[], T]) -> 
     control, start = Control(), time.perf_counter()
     with cancel_on_interrupt(control), console.bar("loading", "B", lambda: control.progress):
         engine, result = load_alongside(blueprint, control, meanwhile)
+    current_job.get().note_loaded(engine.runtime)
     show_notices(engine.runtime, console)
     seconds = time.perf_counter() - start
     console.detail(f"loaded in {seconds:.2f} s on {engine.backend}, {blueprint.settings.threads} threads")
