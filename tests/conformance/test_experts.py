@@ -1,11 +1,13 @@
 """Routing and experts against the reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from conformance.harness import first_rows, row_errors, run_steps
+from conformance.harness import assert_close, first_rows, row_errors, run_steps
 from conformance.reference import Reference
-from noria.engine.program import Buffer, Experts, Gate, Route
+from noria.engine.program import Buffer, Embed, Experts, Gate, Route
 from noria.engine.synthetic import FLOAT_TYPES, TYPES, block_values
 
 
@@ -126,3 +128,25 @@ def test_gelu_and_scale_into_another_buffer_without_a_norm(backend, sketch):
     options = {"in_place": False, "normed": False, "activation": Gate.GELU, "scale": 0.22}
     add_experts(sketch, 21, ["Q8_0"] * 3, 96, 64, count=6, used=3, **options)
     check(backend, sketch, [1, 7, 21])
+
+
+def test_shares_of_the_experts_add_up_to_all_of_them(backend, sketch):
+    add_experts(sketch, 21, ["Q8_0"] * 3, 64, 32, count=6, used=2)
+    whole, steps = sketch.ops[-1], [first_rows(count) for count in (1, 7, 21)]
+    expected, found = backend.run(sketch.program(), steps), 0
+    for first, count in [(0, 1), (1, 3), (4, 2)]:
+        stacks = {}
+        for name in ("gate", "up", "down"):
+            stack = getattr(whole, name)
+            each = stack.size // stack.experts
+            stacks[name] = replace(stack, offset=stack.offset + first * each, size=count * each, experts=count)
+        sketch.ops[-1] = replace(whole, first_expert=first, replace=first > 0, summed=True, **stacks)
+        found = found + backend.run(sketch.program(), steps)
+    assert_close(found, expected, 1e-5)
+
+
+def test_a_share_of_the_embedding_gives_zeros_for_earlier_tokens(backend, sketch):
+    rows = sketch.random.integers(1, 9, (20, 40))
+    sketch.add(Embed(output=sketch.feed(rows), table=sketch.exact(rows), first_token=5, summed=True))
+    expected = np.vstack([np.zeros((5, 40)), rows[:15]])
+    np.testing.assert_array_equal(backend.run(sketch.program(), [first_rows(20)]), expected)
