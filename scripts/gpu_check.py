@@ -192,6 +192,7 @@ class Check:
 
     def run_stages(self, stages: list[str]) -> bool:
         outcomes = []
+        subprocess.run([sys.executable, "build.py"], cwd=ROOT, stdout=subprocess.DEVNULL, check=True)  # for the writers
         with ThreadPoolExecutor(2) as writers:
             writing: dict[Path, Future[Path]] = {}  # Where memory is short, two stages share one file.
             for model in (STAGE_MODELS[stage] for stage in stages if stage in STAGE_MODELS):
