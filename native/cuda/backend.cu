@@ -106,6 +106,16 @@ backend_api make_api() {
     api.uploaded = [](backend *b, int32_t slot, bool wait, bool *done, noria_error *error) {
         return on_device(b->card.index, error, [&] { *done = b->slots.uploaded(slot, wait); });
     };
+
+    api.reserve_terms = [](backend *b, size_t count, float **terms, noria_error *error) {
+        return on_device(b->card.index, error, [&] { *terms = b->terms.reserve(count); });
+    };
+    api.lend_buffer = [](backend *b, int32_t buffer, float **values, void **stream, noria_error *error) {
+        return on_device(b->card.index, error, [&] { *values = b->buffers.at(buffer), *stream = b->queue.in_order(); });
+    };
+    api.add_terms = [](backend *b, int32_t n_terms, size_t count, float *out, noria_error *error) {
+        return on_device(b->card.index, error, [&] { b->terms.add(b->queue, n_terms, count, out); });
+    };
     return api;
 }
 

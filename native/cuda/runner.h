@@ -9,6 +9,7 @@
 #include "loader.h"
 #include "pages.h"
 #include "slots.h"
+#include "terms.h"
 
 class Runner {
    public:
@@ -29,6 +30,7 @@ class Runner {
     Pages pages;
     Weights weights;
     Slots slots;
+    Terms terms;
 
    private:
     /* An experts operation on some rows. */
