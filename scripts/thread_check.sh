@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Run the tests of threaded code under ThreadSanitizer. --quick runs those that race the most, in under a minute.
+# Run the tests of threaded code under ThreadSanitizer. --quick runs only those that race the most.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 tests=(tests/test_streaming.py tests/test_disk_faults.py tests/conformance/test_one_answer.py)
 if [ "${1:-}" = --quick ]; then
-    tests=(tests/test_streaming.py tests/test_disk_faults.py -k 'cancel or slow_reads or failed_read or other_settings')
+    tests=(tests/test_streaming.py tests/test_disk_faults.py -k 'cancel or slow_reads or other_settings')
 fi
 
 CFLAGS="-O1 ${CFLAGS:-}" python build.py --folder .build/thread --sanitize thread
