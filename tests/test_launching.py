@@ -267,6 +267,15 @@ def test_a_pause_times_out(start, noria, model, phase):
     wait_until(lambda: has_ended(ranks[1]))
 
 
+def test_a_pause_of_rank_0_times_out_too(by_hand, model):
+    first, second = (by_hand(rank, 2, "-m", model, *ENDLESS, env={"NORIA_RANK_TIMEOUT": 4}) for rank in range(2))
+    assert first.stdout.read(1)
+    first.send_signal(signal.SIGSTOP)
+    error_of(second)
+    first.send_signal(signal.SIGCONT)
+    assert "rank 0 has not answered for 4 s" in error_of(first)
+
+
 def test_a_chat_sleeps_while_idle_and_outlasts_the_time_out_and_ctrl_z(start, noria, model):
     def ticks():
         return sum(int(count) for pid in ranks for count in proc(pid, "stat").rpartition(")")[2].split()[11:13])
