@@ -36,6 +36,7 @@ class _Ending:
 
     def __init__(self, seat: Seat) -> None:
         self.group, self.problem = Group(seat, self._on_loss), ""
+        self._children: list[subprocess.Popen[bytes]] = []
         signal.signal(signal.SIGUSR2, self._interrupt)
 
     @property
@@ -62,10 +63,13 @@ class _Ending:
         with _EXITING:
             if self.speaks:
                 Console().error(self.problem)
+            for child in self._children:  # one that was stopped while MPI started would outlive this process
+                child.kill()
             os._exit(FAILED)
 
     def watch_child(self, rank: int, child: "subprocess.Popen[bytes]") -> None:
         """For a death before the rank has connected."""
+        self._children.append(child)
         if child.wait():
             time.sleep(LAST_WORDS_SECONDS)
             self.group.watch.lose(f"rank {rank} has died")
