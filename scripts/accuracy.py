@@ -68,7 +68,9 @@ def transformers_model(checkpoint: str, threads: int) -> Model:
 def llama_cpp_model(path: Path, context: int, threads: int) -> Model:
     from llama_cpp import Llama
 
-    model = Llama(str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads, logits_all=True, verbose=False)
+    model: Any = Llama(
+        str(path), n_ctx=context, n_threads=threads, n_threads_batch=threads, logits_all=True, verbose=False
+    )
 
     def logits(window: list[int]) -> NDArray[np.float32]:
         model.reset()
