@@ -79,6 +79,8 @@ int main(int count, char **arguments) {
     if (select_kernels(getenv("NORIA_ISA"), &k, &error)) return fprintf(stderr, "%s\n", error.message), 1;
     int columns = count > 3 ? atoi(arguments[3]) : 2048;
     size_t size = (size_t)(count > 4 ? atoi(arguments[4]) : 256) << 20;
+    if (columns < 1 || columns % 256 || size < TASK_ROWS * sizeof(float) * (size_t)columns)
+        return fprintf(stderr, "COLUMNS must be a multiple of 256, and MEGABYTES at least COLUMNS / 1024\n"), 2;
     /* These bytes make ordinary numbers wherever a type keeps a scale. */
     uint8_t *data = os_reserve(size);
     for (size_t i = 0; i < size; i++) data[i] = (uint8_t)(0x30 + i % 11);
@@ -87,8 +89,11 @@ int main(int count, char **arguments) {
         uint32_t type = 0;
         while (type < 256 && !(noria_type_supported(type) && !strcmp(noria_type_name(type), name))) type++;
         if (type == 256) return fprintf(stderr, "unknown type %s\n", name), 2;
-        for (char *tokens = arguments[2]; *tokens; tokens += *tokens == ',')
-            time_products(k, type, (int)strtol(tokens, &tokens, 10), columns, data, size);
+        for (char *list = arguments[2]; *list; list += *list == ',') {
+            int tokens = (int)strtol(list, &list, 10);
+            if (tokens < 1) return fprintf(stderr, "TOKENS must be positive numbers, with commas\n"), 2;
+            time_products(k, type, tokens, columns, data, size);
+        }
     }
     return 0;
 }
