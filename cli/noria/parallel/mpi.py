@@ -22,7 +22,7 @@ def find_library() -> str:
     for scheme in (sysconfig.get_default_scheme(), "posix_user"):
         if (path := Path(sysconfig.get_path("data", scheme), "lib", LIBRARY)).exists():
             return str(path)
-    raise NoriaError("several ranks need MPI: pip install 'noria[tp]', or name an MPICH in NORIA_MPI_LIBRARY")
+    raise NoriaError("several ranks need MPI: pip install mpich, or name an MPICH in NORIA_MPI_LIBRARY")
 
 
 def unlink_shared_memory() -> None:
