@@ -13,3 +13,4 @@ class Family(NamedTuple):
     rope_style: RopeStyle  # checkpoints rotate halves, so for PAIRS a converter reorders the query and key rows
     model_types: Mapping[str, Mapping[str, Any]]  # config.json's names for it, with transformers' defaults for each
     config_keys: Mapping[str, str] = {}  # its own numbers: the key in config.json, and GGUF's after the architecture
+    converter: str | None = None  # a module of files/convert/families, where the usual rules do not suffice

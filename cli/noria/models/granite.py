@@ -12,7 +12,7 @@ def build(model: Decoder) -> None:
     model.residual_scale = source.number("residual_scale", 1.0)
     model.embed(scale=source.number("embedding_scale", 1.0))
     for _ in model.layers():
-        model.attention(scale=source.number("attention.scale", model.head_size**-0.5))
+        model.attention(scale=source.number("attention.scale", model.heads.size**-0.5))
         if model.has_experts:
             model.experts()
         else:

@@ -2,8 +2,9 @@
 
 import json
 import math
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -13,7 +14,8 @@ from noria.errors import NoriaError
 from noria.files.convert.settings import LFS_POINTER, Settings, refuse_lfs_pointer
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-_STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_STORAGE = _FLOATS | {"U8": "u1", "I32": "<i4", "I64": "<i8"}
 
 
 class Stored(NamedTuple):
@@ -36,7 +38,19 @@ class Stored(NamedTuple):
         """Flat pieces of that many values each, and one for the rest."""
         return [self.part(start, (min(values, self.size - start),)) for start in range(0, self.size, values)]
 
-    def read(self) -> NDArray[np.float32]:
+    def each(self) -> list["Stored"]:
+        """The slices along the slowest dimension, such as a stack's experts."""
+        return [self.part(index * self.size // self.shape[0], self.shape[1:]) for index in range(self.shape[0])]
+
+    def expect(self, ranks: range = range(1, 4), dtypes: Iterable[str] = tuple(_FLOATS)) -> "Stored":
+        if self.dtype not in dtypes:
+            raise NoriaError(f"{self.path}: {self.name} is {self.dtype}, not one of {', '.join(dtypes)}")
+        if len(self.shape) not in ranks or not self.size:
+            raise NoriaError(f"{self.path}: {self.name} has the unexpected shape {list(self.shape)}")
+        return self
+
+    def read(self) -> NDArray[Any]:
+        """Floats come as float32, and whole numbers as they are stored."""
         # Not safetensors' reader: NumPy has no bfloat16, and its mapping would keep the whole file resident.
         try:
             raw = np.fromfile(self.path, _STORAGE[self.dtype], self.size, offset=self.offset)
@@ -46,7 +60,59 @@ class Stored(NamedTuple):
             raise NoriaError(f"{self.path} was cut short while it was read")
         if self.dtype == "BF16":
             raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
-        return raw.astype(np.float32, copy=False)
+        return raw.astype(np.float32 if self.dtype in _FLOATS else raw.dtype, copy=False).reshape(self.shape)
+
+
+class Computed(NamedTuple):
+    """Values that are worked out when they are written. They are in memory whole, so keep each to one matrix."""
+
+    origin: Stored  # for messages
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[Any]]
+
+    @property
+    def name(self) -> str:
+        return self.origin.name
+
+    @property
+    def path(self) -> Path:
+        return self.origin.path
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def part(self, first_value: int, shape: tuple[int, ...]) -> "Computed":
+        return Computed(self.origin, shape, lambda: self.read().ravel()[first_value:][: math.prod(shape)])
+
+    def pieces(self, _values: int) -> list["Computed"]:
+        return [self]
+
+
+class Tensor(NamedTuple):
+    """A GGUF tensor, as parts of the checkpoint."""
+
+    shape: tuple[int, ...]  # slowest dimension first
+    parts: Sequence[Stored | Computed]  # their values, one after another
+    type: str | None = None  # whatever --quant says; the parts of I32 and MXFP4 give their bytes ready-made
+
+    @classmethod
+    def whole(cls, stored: Stored, type: str | None = None) -> "Tensor":
+        return cls(stored.expect().shape, [stored], type)
+
+    @classmethod
+    def changed(
+        cls,
+        stored: Stored,
+        change: Callable[[NDArray[Any]], NDArray[Any]],
+        shape: tuple[int, ...] | None = None,
+        type: str | None = None,
+    ) -> "Tensor":
+        """`change` takes the values in their stored shape. `shape` is its result's, where that differs."""
+        shape = shape or stored.shape
+        if type != "I32":
+            stored.expect()
+        return cls(shape, [Computed(stored, shape, lambda: change(stored.read()))], type)
 
 
 def weight_files(folder: Path, names: list[str]) -> list[str]:
@@ -77,16 +143,10 @@ def _read_header(path: Path) -> list[Stored]:
     except OSError as error:
         raise NoriaError(f"cannot read {path}: {error.strerror or error}") from None
     header.pop("__metadata__", None)
-    tensors = [
+    return [
         Stored(name, path, entry["dtype"], tuple(entry["shape"]), 8 + header_size + entry["data_offsets"][0])
         for name, entry in header.items()
     ]
-    for tensor in tensors:
-        if tensor.dtype not in _STORAGE:
-            raise NoriaError(f"{path}: {tensor.name} is {tensor.dtype}, not one of {', '.join(_STORAGE)}")
-        if not 1 <= len(tensor.shape) <= 3 or not tensor.size:
-            raise NoriaError(f"{path}: {tensor.name} has the unexpected shape {list(tensor.shape)}")
-    return tensors
 
 
 def read_checkpoint(folder: Path) -> list[Stored]:

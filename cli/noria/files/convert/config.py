@@ -1,67 +1,92 @@
 """config.json and generation_config.json as GGUF metadata, in the layouts of transformers 4 and 5."""
 
+import importlib
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from noria.engine.binding import lib
+from noria.engine.program import RopeStyle
+from noria.files.convert.checkpoint import Stored, Tensor
 from noria.files.convert.settings import Settings
 from noria.models import FAMILIES
+from noria.models.family import Family
+from noria.models.rope import FACTORS
 
 MAX_LAYERS = 1024
 MAX_VOCABULARY = 2**21
 
 _FAMILY_OF = {model_type: family for family in FAMILIES.values() for model_type in family.model_types}
 
-# Keys that change the computation, with the values under which they do not.
-_NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "hidden_act": ["silu", "swish"],
-    "partial_rotary_factor": [1],
-    "decoder_sparse_step": [1],
-    "mlp_only_layers": [[]],
-    "truncate": [True],
-}
-
-
-def _refuse_unsupported(settings: Settings) -> None:
-    for key, values in _NEUTRAL_VALUES.items():
-        if key in settings and settings.values[key] not in values:
-            settings.refuse(key)
-
 
 class Config:
-    """A checkpoint's config.json. `metadata` holds its GGUF keys, and `notices` what the user should know."""
+    """A checkpoint's config.json. `metadata` holds its GGUF keys, and `notices` what the user should know.
 
-    def __init__(self, folder: Path) -> None:
-        file = Settings.read(folder / "config.json")
-        name = file.require("model_type", str)
-        if name not in _FAMILY_OF:
-            file.fail(f"the model_type {name!r} is not one of {', '.join(_FAMILY_OF)}")
-        if "quantization_config" in file:
-            method = file.section("quantization_config").optional("quant_method", str, "quantization_config")
-            file.fail(f"the checkpoint is already quantised ({method}); convert the original or use a GGUF of it")
-        self.family = family = _FAMILY_OF[name]
-        self.settings = settings = Settings(file.path, {**family.model_types[name], **file.values})
-        _refuse_unsupported(settings)
+    A family that needs more has a subclass called `Converter` in the module of `families` that it names.
+    """
 
-        self.architecture = family.architecture
+    # Keys that change the computation, with the values under which they do not.
+    neutral_values: Mapping[str, list[Any]] = {
+        "hidden_act": ["silu", "swish"],
+        "partial_rotary_factor": [1],
+        "decoder_sparse_step": [1],
+        "mlp_only_layers": [[]],
+        "truncate": [True],
+    }
+    # GGUF's name for a tensor or a module, where the gguf package has none or another. Neither has its layer's prefix.
+    renames: Mapping[str, str] = {}
+
+    def __init__(self, file: Settings, family: Family) -> None:
+        self.family, self.architecture = family, family.architecture
+        self.settings = settings = self.read_settings(file)
+        self.refuse_unsupported(settings)
         self.layers = settings.count("num_hidden_layers", most=MAX_LAYERS)
         self.vocabulary_size = settings.count("vocab_size", most=MAX_VOCABULARY)
         self.tied = settings.optional("tie_word_embeddings", bool, False)
-        self.rope_factors: list[float] = []
+        self.constants: dict[str, list[float]] = {}  # small tensors that are not in the checkpoint
         self.notices: list[str] = []
-        self._keys: dict[str, Any] = {gguf: settings.positive(key) for key, gguf in family.config_keys.items()}
-        self._add_shape()
-        self._add_experts()
-        self._add_rope()
-        self._limit_to_window()
-        self.metadata = {f"{self.architecture}.{key}": value for key, value in self._keys.items()}
+        self.keys: dict[str, Any] = {gguf: settings.positive(key) for key, gguf in family.config_keys.items()}
+        self.add_keys()
+        self.metadata = {f"{self.architecture}.{key}": value for key, value in self.keys.items()}
 
-    def _add_shape(self) -> None:
+    def read_settings(self, file: Settings) -> Settings:
+        """The text model's settings, over transformers' defaults."""
+        if "quantization_config" in file:
+            method = file.section("quantization_config").optional("quant_method", str, "quantization_config")
+            file.fail(f"the checkpoint is already quantised ({method}); convert the original or use a GGUF of it")
+        defaults = self.family.model_types[file.require("model_type", str)]
+        return Settings(file.path, {**defaults, **file.values, **file.section("text_config").values})
+
+    def add_keys(self) -> None:
+        self.add_shape()
+        self.add_experts()
+        self.add_rope(self.rope_settings())
+        self._limit_to_window()
+
+    def place(self, stored: Stored, checkpoint: Mapping[str, Stored]) -> Mapping[str, Tensor] | None:
+        """The GGUF tensors that this one becomes, which may be none; None leaves it to the usual rules."""
+        return None
+
+    def revise(self, name: str, tensor: Tensor) -> Tensor:
+        """The last word on each GGUF tensor."""
+        return tensor
+
+    def interleaved_head_size(self, name: str) -> int | None:
+        """For a GGUF tensor whose heads must rotate neighbours, where the checkpoint's rotate halves."""
+        rotates_pairs = self.family.rope_style is RopeStyle.PAIRS
+        return self.head_size if rotates_pairs and name.split(".")[-2] in ("attn_q", "attn_k") else None
+
+    def refuse_unsupported(self, settings: Settings) -> None:
+        for key, values in self.neutral_values.items():
+            if key in settings and settings.values[key] not in values:
+                settings.refuse(key)
+
+    def add_shape(self) -> None:
         settings = self.settings
         width, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
         self.head_size = settings.count("head_dim", width // heads, most=lib.NORIA_MAX_HEAD_SIZE)
-        self._keys |= {
+        self.keys |= {
             "block_count": self.layers,
             "vocab_size": self.vocabulary_size,
             "context_length": settings.count("max_position_embeddings"),
@@ -74,42 +99,45 @@ class Config:
             "attention.layer_norm_rms_epsilon": settings.positive("rms_norm_eps", 1e-6),
         }
 
-    def _add_experts(self) -> None:
+    def add_experts(self) -> None:
         settings = self.settings
         key = "num_experts" if "num_experts" in settings else "num_local_experts"
         if key not in settings:
             return
-        self._keys["expert_count"] = settings.count(key)
-        self._keys["expert_used_count"] = settings.count("num_experts_per_tok")
+        self.keys["expert_count"] = settings.count(key)
+        self.keys["expert_used_count"] = settings.count("num_experts_per_tok")
         if "moe_intermediate_size" in settings:
-            self._keys["expert_feed_forward_length"] = settings.count("moe_intermediate_size")
+            self.keys["expert_feed_forward_length"] = settings.count("moe_intermediate_size")
         if not settings.optional("norm_topk_prob", bool, True):
-            self._keys["expert_weights_norm"] = False
+            self.keys["expert_weights_norm"] = False
             self.notices.append("norm_topk_prob is false, which Noria honours and llama.cpp ignores")
 
-    def _add_rope(self) -> None:
-        settings = self.settings
-        rope = settings.section("rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters")
-        _refuse_unsupported(rope)
-        base = rope.positive("rope_theta", settings.positive("rope_theta", 10_000.0))
-        self._keys |= {"rope.dimension_count": self.head_size, "rope.freq_base": base}
+    def rope_settings(self) -> Settings:
+        return self.settings.section("rope_scaling" if self.settings.values.get("rope_scaling") else "rope_parameters")
+
+    def add_rope(self, rope: Settings, rotated: int | None = None) -> None:
+        """`rotated` counts the values that turn, where that is not the whole head."""
+        self.refuse_unsupported(rope)
+        base = rope.positive("rope_theta", self.settings.positive("rope_theta", 10_000.0))
+        rotated = rotated or self.head_size
+        self.keys |= {"rope.dimension_count": rotated, "rope.freq_base": base}
         kind = rope.optional("rope_type", str, rope.optional("type", str, None))
         if kind == "linear":
-            self._keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.positive("factor")}
+            self.keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.positive("factor")}
         elif kind == "yarn":
             self._add_yarn(rope)
         elif kind == "llama3":
-            self.rope_factors = _llama3_factors(rope, base, self.head_size)
+            self.constants[FACTORS] = _llama3_factors(rope, base, rotated)
         elif kind not in (None, "default"):
             rope.fail(f"the rope type {kind!r} is not one of default, linear, yarn, llama3")
         elif kind is None and rope.values.keys() - {"rope_theta", "partial_rotary_factor"}:
             rope.fail("the rope settings have no rope_type")
 
     def _add_yarn(self, rope: Settings) -> None:
-        context = self._keys["context_length"]
+        context = self.keys["context_length"]
         trained = rope.count("original_max_position_embeddings", context)
         factor = rope.positive("factor", context / trained)
-        self._keys |= {
+        self.keys |= {
             # Model cards tell users to add YaRN and leave max_position_embeddings as it is.
             "context_length": max(context, min(int(trained * factor), 2**31 - 1)),
             "rope.scaling.type": "yarn",
@@ -118,7 +146,7 @@ class Config:
         }
         for key, usual in (("beta_fast", 32), ("beta_slow", 1)):
             if rope.optional(key, float, 0) not in (0, usual):
-                self._keys[f"rope.scaling.yarn_{key}"] = rope.positive(key)
+                self.keys[f"rope.scaling.yarn_{key}"] = rope.positive(key)
                 self.notices.append(f"YaRN's {key} is not {usual}, which Noria honours and llama.cpp ignores")
 
         def magnitude(weight: float = 1.0) -> float:
@@ -129,16 +157,27 @@ class Config:
             wanted = magnitude(rope.positive("mscale")) / magnitude(rope.positive("mscale_all_dim"))
         wanted = rope.positive("attention_factor", wanted)
         if not math.isclose(wanted, magnitude()):
-            self._keys["rope.scaling.attn_factor"] = wanted / magnitude()  # readers multiply by the usual one
+            self.keys["rope.scaling.attn_factor"] = wanted / magnitude()  # readers multiply by the usual one
 
     def _limit_to_window(self) -> None:
         """These architectures have no sliding window in GGUF. Up to its length, full attention is the same."""
         settings = self.settings
         if not settings.optional("use_sliding_window", bool, False) or "sliding_window" not in settings:
             return
-        if (window := settings.count("sliding_window")) < self._keys["context_length"]:
-            self._keys["context_length"] = window
+        if (window := settings.count("sliding_window")) < self.keys["context_length"]:
+            self.keys["context_length"] = window
             self.notices.append(f"sliding attention is not supported, so the context length is its window, {window}")
+
+
+def read_config(folder: Path) -> Config:
+    file = Settings.read(folder / "config.json")
+    name = file.require("model_type", str)
+    if name not in _FAMILY_OF:
+        file.fail(f"the model_type {name!r} is not one of {', '.join(_FAMILY_OF)}")
+    family, kind = _FAMILY_OF[name], Config
+    if family.converter:
+        kind = importlib.import_module(f"noria.files.convert.families.{family.converter}").Converter
+    return kind(file, family)
 
 
 def _llama3_factors(rope: Settings, base: float, head_size: int) -> list[float]:

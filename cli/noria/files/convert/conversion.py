@@ -12,20 +12,18 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
-from noria.engine.program import RopeStyle
 from noria.errors import NoriaError
 from noria.files.cache import atomic_write
-from noria.files.convert.checkpoint import read_checkpoint
-from noria.files.convert.config import Config, sampling_metadata
+from noria.files.convert.checkpoint import Tensor, read_checkpoint
+from noria.files.convert.config import read_config, sampling_metadata
 from noria.files.convert.encode import Piece, block_layout, encode_in_order, fp4_scale, split
-from noria.files.convert.layout import EMBEDDING, OUTPUT, Tensor, arrange
+from noria.files.convert.layout import EMBEDDING, OUTPUT, arrange
 from noria.files.convert.settings import Settings
 from noria.files.convert.vocabulary import vocabulary_metadata
 from noria.files.gguf_reader import ModelFile
 from noria.files.quants import QUANTS, Mix
 from noria.files.reporter import Reporter
 from noria.models import build_program
-from noria.models.rope import FACTORS
 
 # llama.cpp reads each key in one type only. Its other whole numbers are unsigned.
 _SIGNED_KEYS = ("general.sampling.top_k",)
@@ -35,7 +33,9 @@ def _choose_types(tensors: dict[str, Tensor], mix: Mix, reporter: Reporter) -> d
     head = OUTPUT if OUTPUT in tensors else EMBEDDING
     types, ragged = {}, []
     for name, tensor in tensors.items():
-        if len(tensor.shape) == 1 or name.endswith("ffn_gate_inp.weight"):
+        if tensor.type:
+            wanted = tensor.type
+        elif len(tensor.shape) == 1 or name.endswith((".bias", "ffn_gate_inp.weight")):
             wanted = "F32"  # small, and a rounded router picks other experts
         else:
             wanted = mix.head if name == head else mix.feed_forward if ".ffn_" in name else mix.others
@@ -69,7 +69,7 @@ class Conversion:
 
     def __init__(self, folder: Path, name: str, quant: str) -> None:
         self._folder, self._mix = folder, QUANTS[quant]
-        self._config = config = Config(folder)
+        self._config = config = read_config(folder)
         generation = Settings.read(folder / "generation_config.json", missing_ok=True)
         self._metadata: dict[str, Any] = {
             "general.type": "model",
@@ -104,7 +104,7 @@ class Conversion:
 
     def _constants(self, entries: dict[str, _Entry]) -> dict[str, NDArray[np.float32]]:
         """The small tensors that are not in the checkpoint."""
-        constants = {FACTORS: self._config.rope_factors} if self._config.rope_factors else {}
+        constants = dict(self._config.constants)
         for name, entry in entries.items():
             if entry.type == "NVFP4":
                 constants[name.removesuffix("weight") + "scale"] = [entry.scale] * math.prod(entry.tensor.shape[:-2])
@@ -146,11 +146,9 @@ class Conversion:
         os.truncate(path, header_size)
 
     def _pieces(self, entries: dict[str, _Entry]) -> Iterator[Piece]:
-        rotates_pairs = self._config.family.rope_style is RopeStyle.PAIRS
         for name, (tensor, type, scale) in entries.items():
-            interleaved = rotates_pairs and name.split(".")[-2] in ("attn_q", "attn_k")
             for part in tensor.parts:
-                yield from split(part, type, scale, self._config.head_size if interleaved else None)
+                yield from split(part, type, scale, self._config.interleaved_head_size(name))
 
     def _write_weights(self, path: Path, pieces: Iterator[Piece], sizes: list[int], reporter: Reporter) -> None:
         done, total = 0, sum(sizes)

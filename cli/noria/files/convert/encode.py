@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from noria.engine.binding import call, ffi, lib
 from noria.engine.machine import default_threads
 from noria.errors import NoriaError
-from noria.files.convert.checkpoint import Stored
+from noria.files.convert.checkpoint import Computed, Stored
 
 PIECE_VALUES = 2**18
 MAX_THREADS = 8  # beyond this they only queue for Python's lock
@@ -26,6 +26,7 @@ _LARGEST_VALUE = {
     "Q4_0": _LARGEST_F16 * 8,
     "NVFP4": 448 * 6,
 }
+_READY_MADE = {"I32": np.int32, "MXFP4": np.uint8}
 _SAMPLES, _SAMPLE_VALUES = 64, 1024
 
 
@@ -45,7 +46,7 @@ def encode(values: NDArray[np.float32], type: str) -> NDArray[Any]:
     return blocks
 
 
-def fp4_scale(parts: list[Stored]) -> float:
+def fp4_scale(parts: Sequence[Stored | Computed]) -> float:
     """The power of two that a tensor is divided by. E4M3 scales are coarse below 1/64, where most weights' would lie.
 
     Values that spread over about 0.5 are well above that, and leave room for outliers a thousand times as large.
@@ -60,13 +61,15 @@ def fp4_scale(parts: list[Stored]) -> float:
 
 
 class Piece(NamedTuple):
-    source: Stored
+    source: Stored | Computed
     type: str
     scale: float  # what the values are divided by
     head_shape: tuple[int, int] | None  # of each head in the piece, if its halves are to be interleaved
 
     def encode(self) -> NDArray[Any]:
         values = self.source.read()
+        if self.type in _READY_MADE:
+            return np.ascontiguousarray(values, _READY_MADE[self.type])
         self._check(float(max(values.max(), -values.min())))
         if self.head_shape:
             rows, columns = self.head_shape
@@ -81,7 +84,7 @@ class Piece(NamedTuple):
             raise NoriaError(f"{tensor} holds {largest:g}, which is too large for {self.type}; try --quant bf16")
 
 
-def split(source: Stored, type: str, scale: float, interleaved_head_size: int | None) -> list[Piece]:
+def split(source: Stored | Computed, type: str, scale: float, interleaved_head_size: int | None) -> list[Piece]:
     """Pieces of whole rows, or of whole heads."""
     head_shape = (interleaved_head_size, source.size // source.shape[0]) if interleaved_head_size else None
     unit = math.prod(head_shape) if head_shape else source.shape[-1]

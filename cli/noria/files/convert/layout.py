@@ -2,28 +2,27 @@
 
 import re
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import gguf
 import numpy as np
 
 from noria.errors import NoriaError
-from noria.files.convert.checkpoint import Stored
+from noria.files.convert.checkpoint import Computed, Stored, Tensor
 from noria.files.convert.config import Config
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 
+# A checkpoint that also sees or hears keeps its text model under one of these names, beside the towers.
+_TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_TOWER = re.compile(r"(?:model\.)?(?:visual|(?:vision|audio)_tower|multi_modal_projector|embed_(?:vision|audio))\.")
+_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.(.+)")
 _MOE = r"model\.layers\.(?P<layer>\d{1,9})\.(?:mlp|block_sparse_moe)\."
 _ROUTER = re.compile(_MOE + r"(?:gate|router|router\.layer)\.weight")
 _ONE_EXPERT = re.compile(_MOE + r"experts\.(?P<expert>\d{1,9})\.(?P<part>w[123]|(?:gate|up|down)_proj)\.weight")
 _ALL_GATES_AND_UPS = re.compile(_MOE + r"(?:experts\.gate_up_proj|input_linear\.weight)")
 _ALL_DOWNS = re.compile(_MOE + r"(?:experts\.down_proj|output_linear\.weight)")
 _EXPERT_PARTS = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
-
-
-class Tensor(NamedTuple):
-    shape: tuple[int, ...]  # slowest dimension first
-    parts: list[Stored]  # their values, one after another
 
 
 def _experts_name(match: re.Match[str], part: str) -> str:
@@ -50,7 +49,7 @@ def _half(fused: Stored, which: int) -> Tensor:
     return Tensor((experts, rows, columns), parts)
 
 
-def _same_values(first: Stored, second: Stored) -> bool:
+def _same_values(first: Stored | Computed, second: Stored | Computed) -> bool:
     pairs = zip(first.pieces(2**20), second.pieces(2**20), strict=True)
     return first.shape == second.shape and all(np.array_equal(a.read(), b.read()) for a, b in pairs)
 
@@ -73,15 +72,41 @@ def _order(name: str) -> tuple[int, str]:
     return (-1 if name == EMBEDDING else 2**31), name
 
 
+def _renamed(name: str, renames: Mapping[str, str]) -> str | None:
+    prefix = ""
+    if match := _LAYER.fullmatch(name):
+        prefix, name = f"blk.{match[1]}.", match[2]
+    if name in renames:
+        return prefix + renames[name]
+    module, _, suffix = name.rpartition(".")
+    return f"{prefix}{renames[module]}.{suffix}" if module in renames and suffix in ("weight", "bias") else None
+
+
+def _text_model(checkpoint: list[Stored], config: Config) -> dict[str, Stored]:
+    kept = [stored for stored in checkpoint if not _TOWER.match(stored.name)]
+    if len(kept) < len(checkpoint):
+        config.notices.append("only the text model is converted, not its vision or audio parts")
+    named = {(name := _TEXT_MODEL.sub("", stored.name)): stored._replace(name=name) for stored in kept}
+    if len(named) < len(kept):
+        config.settings.fail("the checkpoint holds two text models")
+    return named
+
+
 def arrange(checkpoint: list[Stored], config: Config) -> dict[str, Tensor]:
     """The GGUF tensors by name, in file order."""
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == config.architecture)
-    names = gguf.get_tensor_name_map(architecture, config.layers)
+    architecture = next((key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == config.architecture), None)
+    names = gguf.get_tensor_name_map(architecture, config.layers) if architecture else None
     found: list[tuple[str, Tensor]] = []
     stacks: dict[str, dict[int, Stored]] = defaultdict(dict)
-    for stored in checkpoint:
-        whole = Tensor(stored.shape, [stored])
-        if match := _ONE_EXPERT.fullmatch(stored.name):
+    text_model = _text_model(checkpoint, config)
+    for stored in text_model.values():
+        if (placed := config.place(stored, text_model)) is not None:
+            found += placed.items()
+            continue
+        whole = Tensor.whole(stored)
+        if name := _renamed(stored.name, config.renames):
+            found.append((name, whole))
+        elif match := _ONE_EXPERT.fullmatch(stored.name):
             stacks[_experts_name(match, _EXPERT_PARTS[match["part"]])][int(match["expert"])] = stored
         elif match := _ALL_GATES_AND_UPS.fullmatch(stored.name):
             found += [(_experts_name(match, part), _half(stored, which)) for which, part in enumerate(["gate", "up"])]
@@ -91,7 +116,7 @@ def arrange(checkpoint: list[Stored], config: Config) -> dict[str, Tensor]:
             found.append((f"blk.{match['layer']}.ffn_gate_inp.weight", whole))
         elif stored.name.endswith(".rotary_emb.inv_freq"):
             pass  # follows from the config; old checkpoints stored it
-        elif name := names.get_name(stored.name, try_suffixes=(".weight", ".bias")):
+        elif names and (name := names.get_name(stored.name, try_suffixes=(".weight", ".bias"))):
             found.append((name, whole))
         else:
             model = f"a {config.architecture} model of {config.layers} layers"
@@ -103,4 +128,4 @@ def arrange(checkpoint: list[Stored], config: Config) -> dict[str, Tensor]:
         if (earlier := tensors.setdefault(name, tensor)) is not tensor:
             raise NoriaError(f"{earlier.parts[0].name} and {tensor.parts[0].name} would both become {name}")
     _settle_output(tensors, config)
-    return {name: tensors[name] for name in sorted(tensors, key=_order)}
+    return {name: config.revise(name, tensors[name]) for name in sorted(tensors, key=_order)}
