@@ -37,6 +37,7 @@ typedef struct {
 typedef struct {
     int32_t index;
     const void *gate, *up, *down;
+    bool packed; /* by `cpu_pack_expert` */
 } expert_ref;
 
 typedef struct {
@@ -97,6 +98,8 @@ typedef struct {
 extern const backend_api noria_cpu_backend;
 /* See noria_model_use_idle_time. */
 void cpu_use_idle_time(backend *b);
+/* Rewrites a cached expert of `op`, where it lies, in the layout that computes fastest, if its shape allows that. */
+void cpu_pack_expert(backend *b, int32_t op, expert_ref *expert);
 
 #ifdef __cplusplus
 }

@@ -54,6 +54,15 @@ bool os_has_arm_dot_product(void);
 /* A monotonic clock. */
 double os_seconds(void);
 
+/* One turn of a spinning wait. */
+static inline void os_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 #ifdef __cplusplus
 }
 #endif

@@ -101,6 +101,10 @@ static inline rms_norm norm_of(const backend *b, noria_norm norm) {
     return (rms_norm){vector_of(b, norm.weight), norm.epsilon};
 }
 
+static inline uint8_t *scratch_of(const backend *b, int member) {
+    return (uint8_t *)b->scratch.data + member * b->kernels->scratch_bytes;
+}
+
 static inline bool should_abandon(backend *b) {
     if (!is_cancelled(b->setup->settings->control)) return false;
     __atomic_store_n(&b->abandoned, true, __ATOMIC_RELAXED);

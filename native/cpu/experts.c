@@ -114,6 +114,7 @@ static noria_status run_batch(backend *b, const expert_ref *experts, int32_t cou
                                 .scale = 1};
         products[i].parts[0].weights.data = experts[i].gate;
         products[i].parts[1].weights.data = experts[i].up;
+        for (int part = 0; part < 2; part++) products[i].parts[part].weights.packed |= experts[i].packed;
     }
     TRY(run_products(b, products, count, error));
     TRY(prepare_rows(b, hidden, (rms_norm){0}, down.type, &b->hidden, error));
@@ -126,6 +127,7 @@ static noria_status run_batch(backend *b, const expert_ref *experts, int32_t cou
                      .n_tokens = products[i].n_tokens,
                      .output_stride = (size_t)down.rows};
         p.parts[0].weights.data = experts[i].down;
+        p.parts[0].weights.packed |= experts[i].packed;
         if (is_narrow(w)) {
             p.output = w->results.data, p.output_rows = w->slots + start, p.scale = 1;
         } else {
@@ -176,7 +178,7 @@ noria_status run_experts(backend *b, const noria_op *op, tile rows, noria_error 
     for (int32_t i = 0; i < n_experts; i++)
         if (assignments_of(&b->experts, i))
             routed[count++] = (expert_ref){i, matrix_of(b, stacks->gate, i).data, matrix_of(b, stacks->up, i).data,
-                                           matrix_of(b, stacks->down, i).data};
+                                           matrix_of(b, stacks->down, i).data, false};
     TRY(experts_run(b, routed, count, error));
     return experts_end(b, error);
 }

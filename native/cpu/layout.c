@@ -1,5 +1,6 @@
 /* Where each weight is, and its move from the file's layout to the packed one. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "cpu.h"
 #include "os.h"
@@ -101,4 +102,44 @@ void pack_some_weights(backend *b) {
         pack_weight(b, p->next++);
         p->seconds_spent += os_seconds() - start;
     }
+}
+
+enum { EXPERT_MATRICES = 3 };
+
+typedef struct {
+    backend *b;
+    matrix matrices[EXPERT_MATRICES];
+    int32_t shares; /* of each matrix */
+} expert_job;
+
+/* A packed panel takes the bytes that its rows took, so it goes through the scratch and back. */
+static void pack_in_place(void *context, int task, int member) {
+    const expert_job *job = context;
+    const cpu_kernels *k = job->b->kernels;
+    matrix m = job->matrices[task / job->shares];
+    int32_t panels = m.rows / k->panel_rows, share = task % job->shares;
+    size_t size = k->panel_bytes(m.type, m.columns);
+    uint8_t *data = (uint8_t *)m.data, *scratch = scratch_of(job->b, member);
+    for (int32_t i = share * panels / job->shares; i < (share + 1) * panels / job->shares; i++) {
+        m.data = data + i * size;
+        k->pack(&m, 0, k->panel_rows, scratch);
+        memcpy(data + i * size, scratch, size);
+    }
+}
+
+void cpu_pack_expert(backend *b, int32_t op, expert_ref *expert) {
+    if (b->setup->settings->repack == NORIA_REPACK_OFF) return;
+    const noria_experts *stacks = &b->program->ops[op].experts;
+    const int32_t weights[] = {stacks->gate, stacks->up, stacks->down};
+    const void *data[] = {expert->gate, expert->up, expert->down};
+    expert_job job = {.b = b, .shares = b->threads};
+    for (int i = 0; i < EXPERT_MATRICES; i++) {
+        matrix *m = &job.matrices[i];
+        *m = matrix_of(b, weights[i], 0);
+        m->data = data[i];
+        size_t size = b->kernels->panel_bytes(m->type, m->columns);
+        if (!size || size > b->kernels->scratch_bytes || m->rows % b->kernels->panel_rows) return;
+    }
+    team_run(b->team, pack_in_place, &job, EXPERT_MATRICES * job.shares);
+    expert->packed = true;
 }

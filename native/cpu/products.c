@@ -58,9 +58,6 @@ noria_status prepare_parts(backend *b, row_range input, noria_norm norm, project
 
 static int32_t height_of(const product *p) { return p->parts[0].weights.rows; }
 static size_t stride_of(const product *p) { return row_bytes(p->parts[0].weights.type, p->parts[0].weights.columns); }
-static uint8_t *scratch_of(const backend *b, int member) {
-    return (uint8_t *)b->scratch.data + member * b->kernels->scratch_bytes;
-}
 
 /* How one product is cut: by rows, and by tokens too where that leaves threads idle. */
 typedef struct {

@@ -35,20 +35,12 @@ struct team {
     member members[];
 };
 
-static inline void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
 static uint32_t await_change(beacon *b, uint32_t seen) {
     double deadline = 0;
     for (unsigned spins = 1;; spins++) {
         uint32_t value = __atomic_load_n(&b->value, __ATOMIC_ACQUIRE);
         if (value != seen) return value;
-        relax();
+        os_relax();
         if (spins % 256) continue;
         double now = os_seconds();
         if (!deadline) deadline = now + SPIN_SECONDS;

@@ -60,7 +60,7 @@ expert_ref Slots::upload(const noria_experts &op, const expert_ref &source, int3
     repack(lane.queue, matrices, 3);
     lane.queue.record(slot.filled);
     slot.awaited = false, slot.last_read = nullptr;
-    return {source.index, matrices[0].tiles, matrices[1].tiles, matrices[2].tiles};
+    return {source.index, matrices[0].tiles, matrices[1].tiles, matrices[2].tiles, false};
 }
 
 bool Slots::uploaded(int32_t slot, bool wait) const {

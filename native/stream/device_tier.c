@@ -54,7 +54,7 @@ static noria_status upload(device_tier *tier, expert_id id, pending_upload slots
     host_tier *host = tier->host;
     const streamed_layer *layer = &host->layers[id.layer];
     if (tier->n_uploads == host->cache.n_slots) TRY(device_tier_collect(tier, true, error));
-    expert_ref source = host_expert(host, slots.host_slot);
+    expert_ref source = host->experts[slots.host_slot].matrices;
     TRY(tier->gpu->api->upload(tier->gpu->instance, layer->op, &source, slots.device_slot,
                                &tier->experts[slots.device_slot], error));
     tier->uploads[(tier->first_upload + tier->n_uploads++) % host->cache.n_slots] = slots;

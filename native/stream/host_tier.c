@@ -30,7 +30,8 @@ noria_status host_open(host_tier *host, const streamed_layer *layers, int32_t n_
     weight_lock_copy(store, host->arena.memory, host->cache.bytes);
     host->jobs = calloc((size_t)host->cache.n_slots, sizeof *host->jobs);
     host->loading = calloc((size_t)host->cache.n_slots, sizeof *host->loading);
-    if (!host->jobs || !host->loading) return out_of_memory(error);
+    host->experts = calloc((size_t)host->cache.n_slots, sizeof *host->experts);
+    if (!host->jobs || !host->experts || !host->loading) return out_of_memory(error);
     return reader_open(&host->reader, error);
 }
 
@@ -38,6 +39,7 @@ void host_close(host_tier *host) {
     reader_close(host->reader);
     arena_close(&host->arena);
     free(host->jobs);
+    free(host->experts);
     free(host->loading);
     slots_free(&host->cache);
 }
@@ -52,13 +54,16 @@ static void start_read(host_tier *host, int32_t slot, bool is_guess) {
     *job = (read_job){0};
     char *out = host->arena.memory + s->offset;
     arena_note_use(&host->arena, s->offset + s->capacity);
+    const void *matrices[JOB_RANGES];
     for (int k = 0; k < JOB_RANGES; k++) {
         const noria_weight *stack = host->layers[s->holder.layer].stacks[k];
         uint64_t first = matrix_offset(stack, s->holder.expert);
         job->ranges[k] =
             (read_range){store_file(host->store, stack->file), align_down(first), first + matrix_bytes(stack), out};
+        matrices[k] = out + (first - align_down(first));
         out += noria_slot_bytes(matrix_bytes(stack));
     }
+    host->experts[slot] = (host_expert){{s->holder.expert, matrices[0], matrices[1], matrices[2], false}, 0};
     s->pins++;
     host->loading[host->n_loading++] = slot;
     reader_submit(host->reader, job, is_guess);
@@ -100,7 +105,7 @@ noria_status host_collect(host_tier *host, noria_error *error) {
 
 void host_wait(host_tier *host) {
     double start = os_seconds();
-    reader_wait(host->reader, host->events_seen);
+    reader_wait(host->reader, host->events_seen, !arena_is_growing(&host->arena));
     host->waited_seconds += os_seconds() - start;
 }
 
@@ -113,14 +118,4 @@ void host_abandon(host_tier *host) {
 int32_t host_ready_slot(const host_tier *host, expert_id id) {
     int32_t slot = slots_find(&host->cache, id);
     return slot != NORIA_NONE && job_state(&host->jobs[slot]) == READ_DONE ? slot : NORIA_NONE;
-}
-
-expert_ref host_expert(const host_tier *host, int32_t slot) {
-    expert_id id = host->cache.slots[slot].holder;
-    const void *matrices[JOB_RANGES];
-    for (int k = 0; k < JOB_RANGES; k++) {
-        const read_range *range = &host->jobs[slot].ranges[k];
-        matrices[k] = range->out + (matrix_offset(host->layers[id.layer].stacks[k], id.expert) - range->start);
-    }
-    return (expert_ref){id.expert, matrices[0], matrices[1], matrices[2]};
 }

@@ -16,14 +16,21 @@ typedef struct {
 
 static inline int32_t layer_experts(const streamed_layer *layer) { return layer->stacks[0]->experts; }
 
+/* What a slot holds, once its read is done. */
+typedef struct {
+    expert_ref matrices;
+    int32_t uses;
+} host_expert;
+
 typedef struct {
     slot_cache cache;
     const streamed_layer *layers;
     weight_store *store;
     cache_arena arena;
     reader *reader;
-    read_job *jobs;   /* per slot */
-    int32_t *loading; /* the slots whose jobs have not been collected; each is pinned */
+    read_job *jobs;       /* per slot */
+    host_expert *experts; /* per slot */
+    int32_t *loading;     /* the slots whose jobs have not been collected; each is pinned */
     int32_t n_loading;
     uint32_t events_seen;
     double waited_seconds;
@@ -47,6 +54,5 @@ void host_abandon(host_tier *host);
 
 /* The slot that holds all of an expert, or NORIA_NONE. */
 int32_t host_ready_slot(const host_tier *host, expert_id id);
-expert_ref host_expert(const host_tier *host, int32_t slot);
 
 #endif

@@ -14,6 +14,8 @@ enum {
     PIECE_BYTES = 2 << 20
 };
 static const double LONGEST_WAIT_SECONDS = 0.05;
+/* A core that has gone to sleep is slow to wake, for the reading thread too. */
+static const double SPIN_SECONDS = 500e-6;
 
 typedef struct job_queue {
     read_job *first, *last;
@@ -167,7 +169,11 @@ void reader_drop(reader *r, bool demands_too) {
 
 uint32_t reader_events(reader *r) { return __atomic_load_n(&r->events, __ATOMIC_ACQUIRE); }
 
-void reader_wait(reader *r, uint32_t events) { os_wait_for(&r->events, events, LONGEST_WAIT_SECONDS); }
+void reader_wait(reader *r, uint32_t events, bool spin) {
+    for (double deadline = os_seconds() + SPIN_SECONDS; spin && os_seconds() < deadline; os_relax())
+        if (reader_events(r) != events) return;
+    os_wait_for(&r->events, events, LONGEST_WAIT_SECONDS);
+}
 
 noria_status reader_failure(reader *r, noria_error *error) {
     pthread_mutex_lock(&r->lock);

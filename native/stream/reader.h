@@ -45,8 +45,9 @@ void reader_drop(reader *r, bool demands_too);
 static inline read_state job_state(const read_job *job) { return __atomic_load_n(&job->state, __ATOMIC_ACQUIRE); }
 /* Counts the jobs that have stopped being busy. */
 uint32_t reader_events(reader *r);
-/* Returns once the count is not `events`, or after a short while, so that the caller can check for a cancel. */
-void reader_wait(reader *r, uint32_t events);
+/* Returns once the count is not `events`, or after a short while, so that the caller can check for a cancel.
+ * `spin` says that nothing else has a use for the core. */
+void reader_wait(reader *r, uint32_t events, bool spin);
 /* Describes the latest failed read. */
 noria_status reader_failure(reader *r, noria_error *error);
 

@@ -127,7 +127,7 @@ static int32_t choose_victim(const slot_cache *cache, size_t size, urgency level
     float latest = -1;
     for (int32_t i = 0; i < cache->n_slots && latest < empty; i++) {
         const cache_slot *slot = &cache->slots[i];
-        if (slot->offset >= cache->usable_bytes) break;
+        if (i && slot->offset + slot->capacity > cache->usable_bytes) break;
         if (slot->pins || slot->capacity < size) continue;
         bool is_empty = slot->holder.layer == NORIA_NONE;
         if (!is_empty && record_of(cache, slot->holder)->level >= level) continue;

@@ -38,7 +38,7 @@ typedef struct {
     cache_slot *slots;
     int32_t n_slots, n_layers;
     size_t bytes;
-    size_t usable_bytes; /* slots that start past this stay empty for now */
+    size_t usable_bytes; /* slots that end past this stay empty for now, but for the first */
     layer_record *layers;
     expert_record *experts;
     int32_t running_layer, running_rows;

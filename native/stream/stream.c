@@ -15,7 +15,8 @@ enum {
     /* Between two waves slots are refilled and a cancel is noticed. A GPU's waves cost launches instead. */
     LONGEST_CPU_WAVE = 16,
     /* An upload cannot be taken back, so in a narrow step only the surest guesses may use the link. */
-    NARROW_GUESS_UPLOADS = 2
+    NARROW_GUESS_UPLOADS = 2,
+    USES_BEFORE_PACKING = 6
 };
 
 struct expert_stream {
@@ -214,6 +215,13 @@ static void count_prefetch(expert_stream *s, slot_cache *cache, expert_id id) {
     cache->slots[slot].fetched_as = IDLE;
 }
 
+/* Packing costs about as much as a use and saves a part of each later one, so it waits for signs of a long stay. */
+static expert_ref use_on_cpu(expert_stream *s, host_expert *expert) {
+    if (!is_wide(&s->needed) && expert->uses < USES_BEFORE_PACKING && ++expert->uses == USES_BEFORE_PACKING)
+        cpu_pack_expert(s->devices[NORIA_ON_CPU].instance, s->layers[s->layer].op, &expert->matrices);
+    return expert->matrices;
+}
+
 /* The expert may lose its slot at the next claim, which comes after the wave has run or been queued. */
 static expert_ref take_expert(expert_stream *s, expert_id id, int32_t slot) {
     slot_cache *cache = nearest_cache(s, id.layer);
@@ -223,7 +231,7 @@ static expert_ref take_expert(expert_stream *s, expert_id id, int32_t slot) {
     for (int k = 0; k < JOB_RANGES; k++) s->stats.weight_bytes += matrix_bytes(s->layers[id.layer].stacks[k]);
     count_prefetch(s, cache, id);
     slots_set_urgency(cache, id, IDLE);
-    if (!on_gpu(s, id.layer)) return host_expert(&s->host, slot);
+    if (!on_gpu(s, id.layer)) return use_on_cpu(s, &s->host.experts[slot]);
     if (!was_cached) count_prefetch(s, &s->host.cache, id);
     return s->gpu.experts[slot];
 }
