@@ -52,7 +52,12 @@ typedef struct {
     noria_status (*read_page)(backend *b, int32_t page, void *out, noria_error *error);
     noria_status (*write_page)(backend *b, int32_t page, const void *data, noria_error *error);
 
-    /* Starts a step and commits the pages that it names. The batch lives until the step ends. */
+    /* The same for a slot of fixed states. */
+    size_t (*fixed_bytes)(const backend *b);
+    noria_status (*read_fixed)(backend *b, int32_t slot, void *out, noria_error *error);
+    noria_status (*write_fixed)(backend *b, int32_t slot, const void *data, noria_error *error);
+
+    /* Starts a step and commits the pages and slots that it names. The batch lives until the step ends. */
     noria_status (*begin)(backend *b, const noria_batch *batch, noria_error *error);
     /* Runs, or queues, operations [first_op, end_op). One on zero outputs does nothing. */
     noria_status (*run)(backend *b, int32_t first_op, int32_t end_op, tile rows, noria_error *error);

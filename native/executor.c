@@ -4,6 +4,7 @@
 
 #include "batch.h"
 #include "error.h"
+#include "fixed_state.h"
 #include "model.h"
 #include "os.h"
 
@@ -77,8 +78,9 @@ static noria_status run_segment(noria_model *m, const segment *s, const noria_ba
 static noria_status run_segments(noria_model *m, const noria_batch *batch, tile step, noria_status *own,
                                  noria_error *error) {
     for (const segment *s = m->plan.segments; s < m->plan.segments + m->plan.n_segments; s++) {
-        if (*own == NORIA_OK) *own = run_segment(m, s, batch, step, error);
         const noria_op *last = &m->program->ops[s->end_op - 1];
+        if (batch->passes > 0 && last->pass_index >= batch->passes) continue;
+        if (*own == NORIA_OK) *own = run_segment(m, s, batch, step, error);
         int32_t n_rows = tile_rows_of(m->program, last->output, step);
         if (last->summed && n_rows && is_sharded(m))
             TRY(shard_sum(&m->shard, own, &m->devices[s->place], last->output, n_rows, error));
@@ -139,6 +141,7 @@ noria_status model_run_step(noria_model *m, const order *o, const float **logits
 
 static noria_status order_step(noria_model *m, order o, const float **logits, noria_error *error) {
     TRY(batch_validate(&o.batch, &m->settings, m->vocabulary, error));
+    TRY(legs_validate(&o.batch, m->program, m->settings.max_slots, error));
     if (is_sharded(m)) TRY(shard_pass_order(&m->shard, &o, error));
     return model_run_step(m, &o, logits, error);
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "error.h"
+#include "fixed_state.h"
 
 void noria_control_cancel(noria_control *control, bool cancel) {
     __atomic_store_n(&control->cancel, cancel, __ATOMIC_RELAXED);
@@ -32,11 +33,13 @@ static noria_status copy_inputs(noria_model *m, const noria_program *program, co
     return copied ? NORIA_OK : out_of_memory(error);
 }
 
-/* A page is the CPU's part followed by the GPU's, for each rank in turn. */
-static size_t page_part_bytes(const device *d) { return d->instance ? d->api->page_bytes(d->instance) : 0; }
+/* A page or a slot is the CPU's part followed by the GPU's, for each rank in turn. */
+static size_t part_bytes(const device *d, state_unit unit) {
+    return d->instance ? (unit == UNIT_PAGE ? d->api->page_bytes : d->api->fixed_bytes)(d->instance) : 0;
+}
 
-static size_t own_page_bytes(const noria_model *m) {
-    return page_part_bytes(&m->devices[NORIA_ON_CPU]) + page_part_bytes(&m->devices[NORIA_ON_GPU]);
+static size_t own_bytes(const noria_model *m, state_unit unit) {
+    return part_bytes(&m->devices[NORIA_ON_CPU], unit) + part_bytes(&m->devices[NORIA_ON_GPU], unit);
 }
 
 static noria_status load(noria_model *m, const noria_program *program, const noria_settings *settings,
@@ -60,7 +63,8 @@ static noria_status load(noria_model *m, const noria_program *program, const nor
     TRY(store_finish_load(m->store, error));
     if (is_cancelled(m->settings.control)) return NORIA_CANCELLED;
     if (!is_sharded(m)) return NORIA_OK;
-    TRY(shard_open(&m->shard, m->program, &m->settings, own_page_bytes(m), error));
+    size_t unit_bytes[N_UNITS] = {own_bytes(m, UNIT_PAGE), own_bytes(m, UNIT_SLOT)};
+    TRY(shard_open(&m->shard, m->program, &m->settings, unit_bytes, error));
     m->vocabulary = m->shard.vocabulary;
     if (!settings->nccl_library || !m->plan.runs_on[NORIA_ON_GPU]) return NORIA_OK;
     for (const noria_op *op = program->ops; op < program->ops + program->n_ops; op++)
@@ -96,28 +100,36 @@ void noria_model_use_idle_time(noria_model *m) {
     if (m->devices[NORIA_ON_CPU].instance) cpu_use_idle_time(m->devices[NORIA_ON_CPU].instance);
 }
 
-uint64_t noria_model_page_bytes(const noria_model *m) {
-    return is_sharded(m) ? m->shard.page_bytes : own_page_bytes(m);
+static uint64_t whole_bytes(const noria_model *m, state_unit unit) {
+    return is_sharded(m) ? m->shard.unit_bytes[unit] : own_bytes(m, unit);
 }
 
+uint64_t noria_model_page_bytes(const noria_model *m) { return whole_bytes(m, UNIT_PAGE); }
+uint64_t noria_model_slot_bytes(const noria_model *m) { return whole_bytes(m, UNIT_SLOT); }
+
 static noria_status move_own_page(noria_model *m, const order *o, char *data, noria_error *error) {
-    for (device *d = m->devices; d < m->devices + N_PLACES; data += page_part_bytes(d++)) {
-        if (!page_part_bytes(d)) continue;
-        TRY(o->kind == ORDER_READ_PAGE ? d->api->read_page(d->instance, o->page, data, error)
-                                       : d->api->write_page(d->instance, o->page, data, error));
+    for (device *d = m->devices; d < m->devices + N_PLACES; data += part_bytes(d++, o->unit)) {
+        if (!part_bytes(d, o->unit)) continue;
+        if (o->kind == ORDER_READ_PAGE)
+            TRY((o->unit == UNIT_PAGE ? d->api->read_page : d->api->read_fixed)(d->instance, o->page, data, error));
+        else
+            TRY((o->unit == UNIT_PAGE ? d->api->write_page : d->api->write_fixed)(d->instance, o->page, data, error));
+        if (o->kind == ORDER_READ_PAGE && o->unit == UNIT_SLOT)
+            scrub_slot(m->program, (noria_place)(d - m->devices), o->settled, o->length, data);
     }
     return NORIA_OK;
 }
 
 noria_status model_move_page(noria_model *m, const order *o, void *page, noria_error *error) {
     if (!is_sharded(m)) return move_own_page(m, o, page, error);
-    if (o->kind == ORDER_WRITE_PAGE) TRY(shard_deal_page(&m->shard, page, error));
+    if (o->kind == ORDER_WRITE_PAGE) TRY(shard_deal_page(&m->shard, o->unit, page, error));
     TRY(shard_agree(&m->shard, move_own_page(m, o, m->shard.own_page, error), error));
-    return o->kind == ORDER_READ_PAGE ? shard_collect_page(&m->shard, page, error) : NORIA_OK;
+    return o->kind == ORDER_READ_PAGE ? shard_collect_page(&m->shard, o->unit, page, error) : NORIA_OK;
 }
 
 static noria_status order_page(noria_model *m, order o, void *page, noria_error *error) {
-    if (o.page < 0 || o.page >= m->settings.max_pages)
+    if (o.unit == UNIT_SLOT) TRY(expect_slot(o.page, m->settings.max_slots, error));
+    if (o.unit == UNIT_PAGE && (o.page < 0 || o.page >= m->settings.max_pages))
         return fail(error, "page %d is outside the pool of %d pages", o.page, m->settings.max_pages);
     if (is_sharded(m)) TRY(shard_pass_order(&m->shard, &o, error));
     return model_move_page(m, &o, page, error);
@@ -129,6 +141,17 @@ noria_status noria_model_read_page(noria_model *m, int32_t page, void *out, nori
 
 noria_status noria_model_write_page(noria_model *m, int32_t page, const void *data, noria_error *error) {
     return order_page(m, (order){.kind = ORDER_WRITE_PAGE, .page = page}, (void *)data, error);
+}
+
+noria_status noria_model_read_slot(noria_model *m, int32_t slot, int32_t settled, int32_t length, void *out,
+                                   noria_error *error) {
+    return order_page(
+        m, (order){.kind = ORDER_READ_PAGE, .unit = UNIT_SLOT, .page = slot, .settled = settled, .length = length}, out,
+        error);
+}
+
+noria_status noria_model_write_slot(noria_model *m, int32_t slot, const void *data, noria_error *error) {
+    return order_page(m, (order){.kind = ORDER_WRITE_PAGE, .unit = UNIT_SLOT, .page = slot}, (void *)data, error);
 }
 
 /* Rank 0 hears of any failure in an order and reports it, so only a loss of touch ends this early. */

@@ -20,6 +20,8 @@ enum {
     NORIA_MAX_PARTS = 3,       /* matrices in one matmul */
     NORIA_MAX_USED_EXPERTS = 32,
     NORIA_MAX_HEAD_SIZE = 256,
+    NORIA_LOOSE_ROWS = 32, /* the positions that a slot of fixed state can take back */
+    NORIA_MAX_DELTA_SIZE = 256,
     NORIA_MAX_RANKS = 64
 };
 
@@ -93,6 +95,13 @@ typedef struct {
     int32_t heads, head_size;
 } noria_state;
 
+/* State whose size does not grow with the context, in F32. A slot holds one of each that the program has.
+ * `values` sum up the sequence's settled positions. A ring follows them, with `row_values` for each later, loose,
+ * position and for the last `tail` settled ones. Operations replay the loose rows, so a slot can resume at any. */
+typedef struct {
+    int32_t values, row_values, tail;
+} noria_fixed_state;
+
 /* RMS normalisation; skipped where `weight` is NORIA_NONE. */
 typedef struct {
     int32_t weight;
@@ -153,11 +162,63 @@ typedef struct {
 } noria_experts;
 
 typedef enum {
+    NORIA_STRAIGHT,
+    NORIA_CURVE_SILU,
+    NORIA_CURVE_GELU,
+    NORIA_CURVE_EXACT_GELU,
+    NORIA_CURVE_TANH
+} noria_curve;
+
+/* output = keep * output + scale * curve(slope * (norm(input) + bias)) * factors, value by value. The norm takes each
+ * run of as many values as its weight has, and is a layer norm if `centred`. The output is not read if `keep` is 0, and
+ * may be the input. */
+typedef struct {
+    noria_norm norm;
+    bool centred;
+    int32_t bias;
+    noria_curve curve;
+    float slope, scale, keep;
+    int32_t factors, first_factor; /* a buffer or NORIA_NONE, and a column of it */
+} noria_blend;
+
+/* Where a row has something of value head m of key head h: from column first + h * key_stride + m * member_stride. */
+typedef struct {
+    int32_t first, key_stride, member_stride;
+} noria_head_columns;
+
+/* The gated delta rule. A row is the input and `more_inputs` side by side; the ring keeps its first columns.
+ * Each key head serves `members` value heads, whose index j is h * members + m, or m * key_heads + h if `tiled`.
+ *
+ * q, k and v are silu of a causal convolution over their columns, with taps laid out by head, then by age from the
+ * oldest, then by channel. q and k are scaled to length 1, and q then by key_size^-1/2. For each value head's matrix,
+ *   S = exp(rates * softplus(decays + decay_biases)) S
+ *   S += k (sigmoid(writes) v - S^T (sigmoid(erases) k))^T
+ *   output[j] = norm(S^T q) * sigmoid(gates), and also times the gates if `silu_gate`.
+ * If `per_channel`, decays, erases, rates and biases have a value for each key channel, and writes one for each
+ * value channel. Otherwise all have one for each value head. */
+typedef struct {
+    int32_t more_inputs[NORIA_MAX_PARTS];
+    int32_t key_heads, members, key_size, value_size;
+    bool tiled, per_channel, silu_gate;
+    noria_head_columns queries, keys, values, decays, erases, writes, gates;
+    int32_t query_taps, key_taps, value_taps, rates, decay_biases;
+    noria_norm norm;
+} noria_delta_rule;
+
+/* The input holds k, v and r side by side. sum = decays * sum + k * v; output = sigmoid(r) * sum. */
+typedef struct {
+    int32_t decays;
+} noria_decaying_sum;
+
+typedef enum {
     NORIA_OP_EMBED,
     NORIA_OP_MATMUL,
     NORIA_OP_ATTENTION,
     NORIA_OP_ROUTE,
     NORIA_OP_EXPERTS,
+    NORIA_OP_BLEND,
+    NORIA_OP_DELTA_RULE,
+    NORIA_OP_DECAYING_SUM,
     NORIA_OP_SELECT /* output = the input's rows that want logits */
 } noria_op_kind;
 
@@ -168,22 +229,28 @@ typedef struct {
     noria_place place;
     int32_t input, output; /* buffers */
     bool summed;           /* the output is then replaced by its sum over the ranks, in rank order */
+    int32_t fixed_state;   /* its own, or NORIA_NONE */
+    int32_t pass_index;    /* above 0 where it goes over layers again, which a batch may skip */
     union {
         noria_embed embed;
         noria_matmul matmul;
         noria_attention attention;
         noria_route route;
         noria_experts experts;
+        noria_blend blend;
+        noria_delta_rule delta_rule;
+        noria_decaying_sum decaying_sum;
     };
 } noria_op;
 
 /* The last operation's output is the logits; with several ranks, theirs are put side by side. */
 typedef struct {
-    int32_t n_files, n_weights, n_buffers, n_states, n_ops;
+    int32_t n_files, n_weights, n_buffers, n_states, n_fixed_states, n_ops;
     const char **files;
     const noria_weight *weights;
     const noria_buffer *buffers;
     const noria_state *states;
+    const noria_fixed_state *fixed_states;
     const noria_op *ops;
 } noria_program;
 
@@ -224,6 +291,7 @@ typedef struct {
     int32_t threads;
     const char *cpu_tier;                                    /* NULL for the best one */
     int32_t max_rows, max_outputs, max_sequences, max_pages; /* of one step; pages of the whole pool */
+    int32_t max_slots;                                       /* of fixed state */
     noria_load_mode load_mode;
     noria_repack repack;
     bool lock_memory, profile;
@@ -241,6 +309,13 @@ typedef struct {
     int32_t wants_logits;
 } noria_row;
 
+/* Some rows of one sequence, which take its fixed state from one slot to another, or to the same one. Each slot has
+ * a number of settled positions, and at most NORIA_LOOSE_ROWS after them. At position 0 the source is not read.
+ * A leg that is followed by another of its sequence has more than NORIA_NARROW_ROWS rows. */
+typedef struct {
+    int32_t n_rows, source, target, settled_before, settled_after;
+} noria_leg;
+
 /* A sequence's rows are adjacent and at consecutive positions, and its earlier positions are in
  * its pages already. Position p of sequence s lives in page
  * page_tables[s * table_stride + p / NORIA_PAGE_POSITIONS]. */
@@ -248,6 +323,9 @@ typedef struct {
     int32_t n_rows, n_sequences, table_stride;
     const noria_row *rows;
     const int32_t *page_tables;
+    int32_t n_legs;
+    const noria_leg *legs; /* cover the rows in order, where the program has fixed states */
+    int32_t passes;        /* unless 0, operations of this pass index and above are skipped */
 } noria_batch;
 
 typedef struct {
@@ -274,7 +352,8 @@ uint64_t noria_slot_bytes(uint64_t matrix_bytes);
 noria_model *noria_model_open(const noria_program *program, const noria_settings *settings, noria_error *error);
 void noria_model_close(noria_model *model);
 /* Runs one step. `*logits` holds a row for each batch row that wants one, until the next step.
- * After a failure or a cancel, only the positions in this batch are undefined. */
+ * After a failure or a cancel, only the positions in this batch are undefined, and its legs' targets. A leg that
+ * stays in its slot and settles nothing leaves the slot as good as it was. */
 noria_status noria_model_step(noria_model *model, const noria_batch *batch, const float **logits, noria_error *error);
 /* The same, but gives each row's token of largest logit: the lowest on a tie, NORIA_NONE if there is
  * a NaN. From a GPU only the tokens are copied. */
@@ -289,6 +368,13 @@ void noria_model_use_idle_time(noria_model *model);
 uint64_t noria_model_page_bytes(const noria_model *model);
 noria_status noria_model_read_page(noria_model *model, int32_t page, void *out, noria_error *error);
 noria_status noria_model_write_page(noria_model *model, int32_t page, const void *data, noria_error *error);
+
+/* The same for a slot of fixed state. A read gives zeros for whatever a sequence of `length` positions, of which
+ * `settled` are settled, does not need: a slot may hold traces of positions that were taken back. */
+uint64_t noria_model_slot_bytes(const noria_model *model);
+noria_status noria_model_read_slot(noria_model *model, int32_t slot, int32_t settled, int32_t length, void *out,
+                                   noria_error *error);
+noria_status noria_model_write_slot(noria_model *model, int32_t slot, const void *data, noria_error *error);
 
 /* Rank 0 uses its model as if it were whole. The others call this, and take part until rank 0 closes it. */
 noria_status noria_model_follow(noria_model *model, noria_error *error);

@@ -20,6 +20,12 @@ int op_reads(const noria_op *op, int32_t out[MAX_OP_READS]) {
             return keep_present((int32_t[]){op->input, op->matmul.accumulate ? op->output : NORIA_NONE}, 2, out);
         case NORIA_OP_EXPERTS:
             return keep_present((int32_t[]){op->input, op->output, op->experts.routing, op->experts.lookahead}, 4, out);
+        case NORIA_OP_BLEND:
+            return keep_present((int32_t[]){op->input, op->blend.keep ? op->output : NORIA_NONE, op->blend.factors}, 3,
+                                out);
+        case NORIA_OP_DELTA_RULE:
+            out[0] = op->input;
+            return 1 + keep_present(op->delta_rule.more_inputs, NORIA_MAX_PARTS, out + 1);
         default:
             return keep_present(&op->input, 1, out);
     }
@@ -45,6 +51,16 @@ int op_weights(const noria_op *op, int32_t out[MAX_OP_WEIGHTS]) {
             const noria_experts *e = &op->experts;
             return keep_present((int32_t[]){e->norm.weight, e->gate, e->up, e->down}, 4, out);
         }
+        case NORIA_OP_BLEND:
+            return keep_present((int32_t[]){op->blend.norm.weight, op->blend.bias}, 2, out);
+        case NORIA_OP_DELTA_RULE: {
+            const noria_delta_rule *d = &op->delta_rule;
+            return keep_present(
+                (int32_t[]){d->query_taps, d->key_taps, d->value_taps, d->rates, d->decay_biases, d->norm.weight}, 6,
+                out);
+        }
+        case NORIA_OP_DECAYING_SUM:
+            return keep_present(&op->decaying_sum.decays, 1, out);
         default:
             return 0;
     }
@@ -82,6 +98,7 @@ static noria_program *copy_into(arena *a, const noria_program *p) {
     fields.files = append(a, p->files, (size_t)p->n_files * sizeof *p->files);
     fields.buffers = append(a, p->buffers, (size_t)p->n_buffers * sizeof *p->buffers);
     fields.states = append(a, p->states, (size_t)p->n_states * sizeof *p->states);
+    fields.fixed_states = append(a, p->fixed_states, (size_t)p->n_fixed_states * sizeof *p->fixed_states);
     fields.ops = append(a, p->ops, (size_t)p->n_ops * sizeof *p->ops);
     for (int32_t i = 0; i < p->n_files; i++) {
         const char *path = append_text(a, p->files[i]);

@@ -4,6 +4,10 @@
 
 #include "noria.h"
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 enum { N_PLACES = 2, MAX_OP_READS = 4, MAX_OP_WEIGHTS = 2 * NORIA_MAX_PARTS + 1 };
 
 /* Checks everything but the weights' places in their files, which the store checks. */
@@ -24,4 +28,7 @@ static inline int32_t routed_experts(const noria_program *program, int32_t buffe
 int32_t program_vocabulary(const noria_program *program);
 noria_status settings_validate(const noria_settings *settings, noria_error *error);
 
+#ifdef __cplusplus
+}
+#endif
 #endif

@@ -22,7 +22,8 @@ static void cut_segments(const noria_program *p, const bool streams_on[N_PLACES]
     for (int32_t i = 0; i < p->n_ops; i++) {
         const noria_op *op = &p->ops[i];
         bool streamed = is_streamed(p, op, streams_on);
-        if (!last || last->streamed || streamed || last->place != op->place || op[-1].summed) {
+        if (!last || last->streamed || streamed || last->place != op->place || op[-1].summed ||
+            op[-1].pass_index != op->pass_index) {
             last = &plan->segments[plan->n_segments++];
             *last = (segment){.first_op = i, .place = op->place, .streamed = streamed};
         }

@@ -3,11 +3,14 @@
 #include <stdlib.h>
 
 #include "error.h"
+#include "fixed_state.h"
 #include "program.h"
 #include "weights.h"
 
 /* Small enough that no size in bytes overflows 64 bits, and no width 32. */
 enum { MAX_DIMENSION = 1 << 22, MAX_EXPERTS = 1 << 16, MAX_ITEMS = 1 << 20, MAX_THREADS = 1024, ANY = -1 };
+
+enum { MAX_TAIL = 4096 };
 
 /* What a buffer holds: nothing yet, values, or (if positive) a routing over that many experts. */
 enum { UNDEFINED = 0, VALUES = -1 };
@@ -15,7 +18,7 @@ enum { UNDEFINED = 0, VALUES = -1 };
 typedef struct {
     const noria_program *program;
     int32_t *contents; /* per buffer */
-    bool *state_taken;
+    bool *state_taken, *fixed_state_taken;
     int32_t op;
     noria_error *error;
 } checker;
@@ -76,6 +79,11 @@ static noria_status check_tables(const noria_program *p, noria_error *error) {
         if (!p->files[i]) return fail(error, "file %d of the program has no path", i);
     for (int32_t i = 0; i < p->n_weights; i++) TRY(check_weight(p, &p->weights[i], error));
     for (int32_t i = 0; i < p->n_states; i++) TRY(check_state(&p->states[i], error));
+    if (!within(p->n_fixed_states, 0, MAX_ITEMS) || (p->n_fixed_states && !p->fixed_states))
+        return fail(error, "the program lacks its table of fixed states");
+    for (const noria_fixed_state *s = p->fixed_states; s < p->fixed_states + p->n_fixed_states; s++)
+        if (s->values < 0 || !within(s->row_values, 0, MAX_DIMENSION) || !within(s->tail, 0, MAX_TAIL))
+            return fail(error, "the program has a fixed state of an unsupported size");
     for (int32_t i = 0; i < p->n_buffers; i++)
         if (!within(p->buffers[i].width, 1, MAX_DIMENSION))
             return fail(error, "buffer %d of the program has the unsupported width %d", i, p->buffers[i].width);
@@ -204,6 +212,107 @@ static noria_status check_experts(checker *c, const noria_op *op) {
     return expect_finite(c, e->scale);
 }
 
+static noria_status expect_vector(checker *c, int32_t weight, int64_t length) {
+    REQUIRE(c, weight != NORIA_NONE && length <= MAX_DIMENSION, "lacks a vector of %lld values", (long long)length);
+    return expect_optional_vector(c, weight, (int32_t)length);
+}
+
+static noria_status check_blend(checker *c, const noria_op *op) {
+    const noria_blend *blend = &op->blend;
+    int32_t width = buffer_of(c, op->input)->width;
+    REQUIRE(c, within(blend->curve, NORIA_STRAIGHT, NORIA_CURVE_TANH), "has an unknown curve");
+    REQUIRE(c, !blend->keep || c->contents[op->output] == VALUES, "keeps buffer %d, which holds no values", op->output);
+    TRY(expect_norm(c, blend->norm, ANY));
+    REQUIRE(c, blend->norm.weight == NORIA_NONE || width % weight_of(c, blend->norm.weight)->columns == 0,
+            "has a norm that does not divide its %d values", width);
+    if (blend->factors != NORIA_NONE)
+        REQUIRE(c,
+                indexes(blend->factors, c->program->n_buffers) && c->contents[blend->factors] == VALUES &&
+                    blend->factors != op->output &&
+                    within(blend->first_factor, 0, buffer_of(c, blend->factors)->width - width) &&
+                    buffer_of(c, blend->factors)->outputs_only == buffer_of(c, op->output)->outputs_only,
+                "cannot take its factors from buffer %d", blend->factors);
+    TRY(expect_optional_vector(c, blend->bias, width));
+    TRY(expect_finite(c, blend->slope + blend->scale + blend->keep));
+    return expect_width(c, op->output, width);
+}
+
+static noria_status take_fixed_state(checker *c, const noria_op *op, int64_t values, const noria_fixed_state **state) {
+    REQUIRE(c, !buffer_of(c, op->input)->outputs_only, "recurs over a buffer of outputs");
+    REQUIRE(c, op->fixed_state != NORIA_NONE, "lacks its fixed state");
+    *state = &c->program->fixed_states[op->fixed_state];
+    REQUIRE(c, (*state)->values == values, "needs a fixed state of %lld values", (long long)values);
+    return NORIA_OK;
+}
+
+/* All heads' columns lie in one of the operation's inputs, and before `limit`. */
+static noria_status expect_columns(checker *c, const noria_op *op, noria_head_columns at, int32_t size, int64_t limit) {
+    const noria_delta_rule *d = &op->delta_rule;
+    REQUIRE(c, at.first >= 0 && at.key_stride >= 0 && at.member_stride >= 0, "counts columns backwards");
+    int64_t end = at.first + (d->key_heads - 1LL) * at.key_stride + (d->members - 1LL) * at.member_stride + size;
+    input_column start = locate_column(c->program, op, at.first);
+    REQUIRE(c,
+            start.buffer != NORIA_NONE && start.column + end - at.first <= buffer_of(c, start.buffer)->width &&
+                end <= limit,
+            "reads columns that its inputs or its ring lack");
+    return NORIA_OK;
+}
+
+static noria_status check_delta_inputs(checker *c, const noria_op *op, const noria_fixed_state *state) {
+    const noria_delta_rule *d = &op->delta_rule;
+    int64_t width = buffer_of(c, op->input)->width;
+    for (const int32_t *more = d->more_inputs; more < d->more_inputs + NORIA_MAX_PARTS; more++) {
+        if (*more == NORIA_NONE) continue;
+        REQUIRE(c,
+                indexes(*more, c->program->n_buffers) && c->contents[*more] == VALUES && *more != op->output &&
+                    !buffer_of(c, *more)->outputs_only,
+                "cannot read buffer %d", *more);
+        width += buffer_of(c, *more)->width;
+    }
+    REQUIRE(c, state->row_values <= width, "keeps more columns than its inputs have");
+    int32_t key_gates = d->per_channel ? d->key_size : 1, value_gates = d->per_channel ? d->value_size : 1;
+    TRY(expect_columns(c, op, d->queries, d->key_size, state->row_values));
+    TRY(expect_columns(c, op, d->keys, d->key_size, state->row_values));
+    TRY(expect_columns(c, op, d->values, d->value_size, state->row_values));
+    TRY(expect_columns(c, op, d->decays, key_gates, state->row_values));
+    TRY(expect_columns(c, op, d->erases, key_gates, state->row_values));
+    TRY(expect_columns(c, op, d->writes, value_gates, state->row_values));
+    return expect_columns(c, op, d->gates, d->value_size, width);
+}
+
+static noria_status check_delta_rule(checker *c, const noria_op *op) {
+    const noria_delta_rule *d = &op->delta_rule;
+    for (int i = 0; i < 2; i++) {
+        int32_t size = i ? d->value_size : d->key_size;
+        if (!within(size, 16, NORIA_MAX_DELTA_SIZE) || size % 16)
+            return fail(c->error, "a recurrent head size of %d is not supported; it must be a multiple of 16, up to %d",
+                        size, NORIA_MAX_DELTA_SIZE);
+    }
+    int64_t heads = (int64_t)d->key_heads * d->members, keys = (int64_t)d->key_heads * d->key_size;
+    REQUIRE(c, d->members > 0 && within(heads, 1, 1 << 15), "has an unsupported number of heads");
+    const noria_fixed_state *state;
+    TRY(take_fixed_state(c, op, heads * d->key_size * d->value_size, &state));
+    REQUIRE(c, state->tail < DELTA_MOST_TAPS, "has a convolution of more than %d taps", DELTA_MOST_TAPS);
+    TRY(check_delta_inputs(c, op, state));
+    TRY(expect_vector(c, d->query_taps, keys * (state->tail + 1)));
+    TRY(expect_vector(c, d->key_taps, keys * (state->tail + 1)));
+    TRY(expect_vector(c, d->value_taps, heads * d->value_size * (state->tail + 1)));
+    TRY(expect_vector(c, d->rates, d->per_channel ? keys : heads));
+    TRY(expect_vector(c, d->decay_biases, d->per_channel ? keys : heads));
+    TRY(expect_vector(c, d->norm.weight, d->value_size));
+    TRY(expect_norm(c, d->norm, d->value_size));
+    return expect_width(c, op->output, heads * d->value_size);
+}
+
+static noria_status check_decaying_sum(checker *c, const noria_op *op) {
+    int32_t width = buffer_of(c, op->output)->width;
+    const noria_fixed_state *state;
+    TRY(take_fixed_state(c, op, width, &state));
+    REQUIRE(c, state->row_values == 2 * width, "must keep its keys and values in its ring");
+    TRY(expect_vector(c, op->decaying_sum.decays, width));
+    return expect_width(c, op->input, 3 * width);
+}
+
 static noria_status check_select(checker *c, const noria_op *op) {
     REQUIRE(c, !buffer_of(c, op->input)->outputs_only && buffer_of(c, op->output)->outputs_only,
             "must select from a buffer of rows into a buffer of outputs");
@@ -214,7 +323,8 @@ static noria_status check_buffers(checker *c, const noria_op *op) {
     REQUIRE(c, indexes(op->output, c->program->n_buffers), "writes a buffer that does not exist");
     if (op->kind == NORIA_OP_EMBED) return NORIA_OK;
     REQUIRE(c, indexes(op->input, c->program->n_buffers), "reads a buffer that does not exist");
-    REQUIRE(c, op->input != op->output || op->kind == NORIA_OP_EXPERTS, "writes the buffer that it reads");
+    REQUIRE(c, op->input != op->output || op->kind == NORIA_OP_EXPERTS || op->kind == NORIA_OP_BLEND,
+            "writes the buffer that it reads");
     REQUIRE(c, c->contents[op->input] != UNDEFINED, "reads buffer %d, which holds nothing", op->input);
     if (op->kind == NORIA_OP_SELECT) return NORIA_OK;
     REQUIRE(c, c->contents[op->input] == VALUES, "computes with a routing");
@@ -227,12 +337,24 @@ static noria_status check_buffers(checker *c, const noria_op *op) {
 
 static noria_status check_op(checker *c, const noria_op *op) {
     static noria_status (*const checks[])(checker *, const noria_op *) = {
-        [NORIA_OP_EMBED] = check_embed, [NORIA_OP_MATMUL] = check_matmul,   [NORIA_OP_ATTENTION] = check_attention,
-        [NORIA_OP_ROUTE] = check_route, [NORIA_OP_EXPERTS] = check_experts, [NORIA_OP_SELECT] = check_select,
+        [NORIA_OP_EMBED] = check_embed,
+        [NORIA_OP_MATMUL] = check_matmul,
+        [NORIA_OP_ATTENTION] = check_attention,
+        [NORIA_OP_ROUTE] = check_route,
+        [NORIA_OP_EXPERTS] = check_experts,
+        [NORIA_OP_SELECT] = check_select,
+        [NORIA_OP_BLEND] = check_blend,
+        [NORIA_OP_DELTA_RULE] = check_delta_rule,
+        [NORIA_OP_DECAYING_SUM] = check_decaying_sum,
     };
     REQUIRE(c, indexes((int32_t)op->kind, sizeof checks / sizeof *checks), "is of an unknown kind");
     REQUIRE(c, indexes((int32_t)op->place, N_PLACES), "has an unknown place");
     REQUIRE(c, !op->summed || op->kind != NORIA_OP_ROUTE, "sums a routing over the ranks");
+    if (op->fixed_state != NORIA_NONE) {
+        REQUIRE(c, indexes(op->fixed_state, c->program->n_fixed_states) && !c->fixed_state_taken[op->fixed_state],
+                "names a fixed state that does not exist or is another's");
+        c->fixed_state_taken[op->fixed_state] = true;
+    }
     TRY(check_buffers(c, op));
     TRY(checks[op->kind](c, op));
 
@@ -255,10 +377,12 @@ noria_status program_validate(const noria_program *program, noria_error *error) 
     checker c = {.program = program,
                  .contents = calloc((size_t)program->n_buffers, sizeof(int32_t)),
                  .state_taken = calloc((size_t)program->n_states + 1, sizeof(bool)),
+                 .fixed_state_taken = calloc((size_t)program->n_fixed_states + 1, sizeof(bool)),
                  .error = error};
-    noria_status status = c.contents && c.state_taken ? check_ops(&c) : out_of_memory(error);
+    noria_status status = c.contents && c.state_taken && c.fixed_state_taken ? check_ops(&c) : out_of_memory(error);
     free(c.contents);
     free(c.state_taken);
+    free(c.fixed_state_taken);
     return status;
 }
 
@@ -270,6 +394,7 @@ noria_status settings_validate(const noria_settings *s, noria_error *error) {
         return fail(error, "a step's rows, outputs and sequences must each be limited to between 1 and %d", MAX_ITEMS);
     if (!within(s->max_pages, 1, INT32_MAX / NORIA_PAGE_POSITIONS))
         return fail(error, "a pool of %d pages is not supported", s->max_pages);
+    if (!within(s->max_slots, 0, MAX_ITEMS)) return fail(error, "a pool of %d slots is not supported", s->max_slots);
     if (!within(s->load_mode, NORIA_LOAD_MAPPED, NORIA_LOAD_DIRECT) ||
         !within(s->repack, NORIA_REPACK_AUTO, NORIA_REPACK_OFF))
         return fail(error, "the settings have an unknown load or repack mode");

@@ -37,6 +37,7 @@ static void cpu_close(backend *b) {
     team_close(b->team);
     free_weights(b);
     pages_close(&b->pages);
+    fixed_close(b);
     for (int32_t i = 0; b->buffers && i < b->program->n_buffers; i++) os_release(b->buffers[i], buffer_bytes(b, i));
     free(b->buffers);
     for (int i = 0; i < NORIA_MAX_PARTS; i++) region_free(&b->inputs[i].memory);
@@ -55,6 +56,7 @@ static noria_status set_up(backend *b, noria_error *error) {
         if (!(b->buffers[i] = os_reserve(buffer_bytes(b, i)))) return out_of_memory(error);
     TRY(region_grow(&b->scratch, b->kernels->scratch_bytes * (size_t)b->threads, error));
     TRY(pages_open(b, error));
+    TRY(fixed_open(b, error));
     TRY(load_weights(b, error));
     if (b->setup->settings->repack == NORIA_REPACK_ON) pack_all_weights(b);
     return is_cancelled(b->setup->settings->control) ? NORIA_CANCELLED : NORIA_OK;
@@ -93,13 +95,20 @@ static noria_status cpu_begin(backend *b, const noria_batch *batch, noria_error 
     b->abandoned = false;
     b->turns.frequencies = NORIA_NONE;
     if (b->setup->settings->repack == NORIA_REPACK_AUTO) pack_some_weights(b);
+    TRY(fixed_begin(b, error));
     return pages_begin(&b->pages, batch, error);
 }
 
 static noria_status cpu_run(backend *b, int32_t first_op, int32_t end_op, tile rows, noria_error *error) {
-    static operation *const OPERATIONS[] = {[NORIA_OP_EMBED] = run_embed,         [NORIA_OP_MATMUL] = run_matmul,
-                                            [NORIA_OP_ATTENTION] = run_attention, [NORIA_OP_ROUTE] = run_route,
-                                            [NORIA_OP_EXPERTS] = run_experts,     [NORIA_OP_SELECT] = run_select};
+    static operation *const OPERATIONS[] = {[NORIA_OP_EMBED] = run_embed,
+                                            [NORIA_OP_MATMUL] = run_matmul,
+                                            [NORIA_OP_ATTENTION] = run_attention,
+                                            [NORIA_OP_ROUTE] = run_route,
+                                            [NORIA_OP_EXPERTS] = run_experts,
+                                            [NORIA_OP_SELECT] = run_select,
+                                            [NORIA_OP_BLEND] = run_blend,
+                                            [NORIA_OP_DELTA_RULE] = run_delta_rule,
+                                            [NORIA_OP_DECAYING_SUM] = run_decaying_sum};
     double *profile = b->setup->profile, began = os_seconds();
     for (int32_t i = first_op; i < end_op; i++) {
         const noria_op *op = &b->program->ops[i];
@@ -137,6 +146,9 @@ const backend_api noria_cpu_backend = {
     .page_bytes = cpu_page_bytes,
     .read_page = cpu_read_page,
     .write_page = cpu_write_page,
+    .fixed_bytes = fixed_bytes,
+    .read_fixed = fixed_read,
+    .write_fixed = fixed_write,
     .begin = cpu_begin,
     .run = cpu_run,
     .read_buffer = cpu_read_buffer,

@@ -23,6 +23,13 @@ typedef struct {
     region tables; /* the step's page tables, as addresses */
 } page_pool;
 
+/* The slots of fixed state, each committed at its first use. */
+typedef struct {
+    size_t slot_bytes, *state_offsets;
+    uint8_t **slots;
+    region legs; /* the step's, as slot_runs */
+} slot_pool;
+
 typedef struct {
     matrix first;    /* a stack's other matrices follow it */
     bool multiplied; /* a resident matrix of products, rather than a vector or only a table */
@@ -68,6 +75,7 @@ struct backend {
     packing packing;
     float **buffers;
     page_pool pages;
+    slot_pool fixed;
 
     const noria_batch *batch;
     bool abandoned; /* a task saw the cancel flag and left its work undone */
@@ -125,6 +133,18 @@ void pages_close(page_pool *pool);
 noria_status page_address(page_pool *pool, int32_t page, uint8_t **address, noria_error *error);
 noria_status pages_begin(page_pool *pool, const noria_batch *batch, noria_error *error);
 
+/* fixed_state.c */
+noria_status fixed_open(backend *b, noria_error *error);
+void fixed_close(backend *b);
+noria_status fixed_begin(backend *b, noria_error *error);
+size_t fixed_bytes(const backend *b);
+noria_status fixed_read(backend *b, int32_t slot, void *out, noria_error *error);
+noria_status fixed_write(backend *b, int32_t slot, const void *data, noria_error *error);
+/* Steps through the legs that meet a tile, from a zeroed run. */
+bool next_slot_run(const backend *b, const noria_op *op, tile rows, slot_run *run);
+/* Ends a run: brings the target's ring up to date, from the source's and from the tile's `inputs` side by side. */
+void keep_rows(backend *b, const slot_run *run, const row_range *inputs, int32_t n_inputs);
+
 /* products.c */
 typedef void row_task(void *context, int32_t row);
 /* `width` is a measure of one row's work, in values. */
@@ -142,6 +162,7 @@ void run_products_in_order(backend *b, const product *products, int32_t count);
 /* One for each kind of operation. */
 typedef noria_status operation(backend *b, const noria_op *op, tile rows, noria_error *error);
 operation run_embed, run_matmul, run_select, run_attention, run_route, run_experts;
+operation run_blend, run_delta_rule, run_decaying_sum;
 
 /* experts.c: the stages of run_experts, which streaming calls itself. */
 noria_status experts_begin(backend *b, int32_t op, tile rows, noria_error *error);

@@ -1,4 +1,4 @@
-/* The operations that treat every row alike: embed, matmul and select. */
+/* The operations that treat every row alike: embed, matmul, blend and select. */
 #include <string.h>
 
 #include "cpu.h"
@@ -48,6 +48,36 @@ noria_status run_matmul(backend *b, const noria_op *op, tile rows, noria_error *
                                 .accumulate = m->accumulate};
     if (m->gate) products[0].parts[1] = parts[1];
     return run_products(b, products, count, error);
+}
+
+typedef struct {
+    const backend *b;
+    const noria_blend *blend;
+    row_range input, output, factors;
+    int32_t run; /* of values that are normalised together */
+} blend_job;
+
+static void blend_row(void *context, int32_t row) {
+    const blend_job *job = context;
+    const float *norm_weight = vector_of(job->b, job->blend->norm.weight), *bias = vector_of(job->b, job->blend->bias);
+    for (int32_t column = 0; column < job->input.width; column += job->run) {
+        size_t at = (size_t)row * job->input.width + column;
+        size_t factor = (size_t)row * job->factors.width + job->blend->first_factor + column;
+        job->b->kernels->blend(job->blend, norm_weight, bias ? bias + column : NULL,
+                               job->factors.data ? job->factors.data + factor : NULL, job->input.data + at, job->run,
+                               job->output.data + at);
+    }
+}
+
+noria_status run_blend(backend *b, const noria_op *op, tile rows, noria_error *error) {
+    (void)error;
+    const noria_blend *blend = &op->blend;
+    blend_job job = {
+        .b = b, .blend = blend, .input = rows_of(b, op->input, rows), .output = rows_of(b, op->output, rows)};
+    job.run = blend->norm.weight == NORIA_NONE ? job.input.width : b->program->weights[blend->norm.weight].columns;
+    if (blend->factors != NORIA_NONE) job.factors = rows_of(b, blend->factors, rows);
+    for_each_row(b, blend_row, &job, job.output.count, job.output.width);
+    return NORIA_OK;
 }
 
 noria_status run_select(backend *b, const noria_op *op, tile rows, noria_error *error) {

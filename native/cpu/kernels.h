@@ -5,7 +5,7 @@
 
 #include <stddef.h>
 
-#include "noria.h"
+#include "fixed_state.h"
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -68,6 +68,9 @@ typedef struct {
     float *outputs[GROUP_QUERIES];
 } query_group;
 
+/* A head's matrix, and what is prepared for the tokens that are under way. */
+enum { DELTA_TOKENS = 16, DELTA_SCRATCH_BYTES = (NORIA_MAX_DELTA_SIZE + 6 * DELTA_TOKENS) * NORIA_MAX_DELTA_SIZE * 4 };
+
 typedef struct {
     int32_t panel_rows;    /* `multiply` and `pack` start at multiples of this */
     int32_t strip_rows;    /* the rows that a wide product works on at once */
@@ -99,6 +102,14 @@ typedef struct {
     size_t (*partial_floats)(int32_t head_size);
     void (*attend_span)(const query_group *group, int32_t span, float *partials);
     void (*merge_spans)(const query_group *group, const float *partials);
+
+    void (*blend)(const noria_blend *how, const float *norm_weight, const float *bias, const float *factors,
+                  const float *input, int32_t count, float *out);
+    /* Takes one value head through a run. `scratch` holds DELTA_SCRATCH_BYTES. */
+    void (*delta_rule)(const delta_work *work, const slot_run *run, int32_t key_head, int32_t member, float *scratch);
+    /* Takes channels [first, end) of `width` through a run. The input and output are the tile's. */
+    void (*decaying_sum)(const slot_run *run, const float *decays, const float *input, float *output, int32_t width,
+                         int32_t first, int32_t end);
 } cpu_kernels;
 
 /* NULL selects the best tier. Fails if this processor cannot run the one named. */

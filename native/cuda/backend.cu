@@ -63,6 +63,20 @@ backend_api make_api() {
         });
     };
 
+    api.fixed_bytes = [](const backend *b) { return b->fixed.slot_bytes(); };
+    api.read_fixed = [](backend *b, int32_t slot, void *out, noria_error *error) {
+        return on_device(b->card.index, error, [&] {
+            b->queue.to_host(out, b->fixed.slot(b->queue, slot), b->fixed.slot_bytes());
+            b->queue.finish();
+        });
+    };
+    api.write_fixed = [](backend *b, int32_t slot, const void *data, noria_error *error) {
+        return on_device(b->card.index, error, [&] {
+            b->queue.to_device(b->fixed.slot(b->queue, slot), data, b->fixed.slot_bytes());
+            b->queue.finish();
+        });
+    };
+
     api.begin = [](backend *b, const noria_batch *batch, noria_error *error) {
         return on_device(b->card.index, error, [&] { b->begin(*batch); });
     };

@@ -1,4 +1,5 @@
 #include "buffers.h"
+#include "program.h"
 
 namespace {
 
@@ -35,8 +36,9 @@ class Needs {
 
     void add(const noria_op &op) {
         need_buffer(op.output);
-        if (op.kind == NORIA_OP_EMBED) return;
-        need_buffer(op.input);
+        int32_t reads[MAX_OP_READS];
+        std::for_each(reads, reads + op_reads(&op, reads), [&](int32_t buffer) { need_buffer(buffer); });
+        if (op.kind == NORIA_OP_EMBED || op.kind == NORIA_OP_BLEND || op.fixed_state != NORIA_NONE) return;
         size_t rows = rows_of(op.input, op.kind == NORIA_OP_EXPERTS && setup_.streamed[op.experts.gate]);
         if (op.kind == NORIA_OP_SELECT) return;
         if (op.kind == NORIA_OP_ATTENTION) {
@@ -49,8 +51,6 @@ class Needs {
         if (op.kind != NORIA_OP_EXPERTS) return;
         const noria_weight &down = p_.weights[op.experts.down];
         size_t pairs = rows * (p_.buffers[op.experts.routing].width / 2);
-        need_buffer(op.experts.routing);
-        if (op.experts.lookahead != NORIA_NONE) need_buffer(op.experts.lookahead);
         need(EXPERT_STARTS, (down.experts + 1) * sizeof(int32_t));
         need(SORTED_PAIRS, pairs * sizeof(int32_t));
         need(GATED_PAIRS, pairs * down.columns * sizeof(float));

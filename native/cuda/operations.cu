@@ -26,6 +26,12 @@ void Runner::launch(int32_t index, int32_t end_op, tile rows) {
             return route(index, end_op, rows);
         case NORIA_OP_EXPERTS:
             return resident_experts(index, rows);
+        case NORIA_OP_BLEND:
+            return blend(op, rows);
+        case NORIA_OP_DELTA_RULE:
+            return delta_rule(op, rows);
+        case NORIA_OP_DECAYING_SUM:
+            return decaying_sum(op, rows);
         case NORIA_OP_SELECT:
             return select_rows(queue, buffers.at(op.input, rows), rows.first_row, width,
                                pages.step() + rows.first_output, n_rows, output);

@@ -14,6 +14,7 @@ Runner::Runner(const backend_setup &setup_)
       queue(card),
       buffers(queue, setup),
       pages(setup),
+      fixed(setup),
       weights(card, setup),
       slots(card, setup),
       program_(*setup.program),
@@ -36,6 +37,7 @@ void Runner::begin(const noria_batch &batch) {
     auto wants_logits = [](const noria_row &row) { return row.wants_logits != 0; };
     step_ = {0, batch.n_rows, 0, (int32_t)std::count_if(batch.rows, batch.rows + batch.n_rows, wants_logits)};
     pages.send(queue, batch);
+    fixed.send(queue, batch);
 }
 
 template <class Work>

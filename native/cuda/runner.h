@@ -6,6 +6,7 @@
 #include <map>
 
 #include "buffers.h"
+#include "fixed_slots.h"
 #include "loader.h"
 #include "pages.h"
 #include "slots.h"
@@ -28,6 +29,7 @@ class Runner {
     Queue queue;
     Buffers buffers;
     Pages pages;
+    FixedSlots fixed;
     Weights weights;
     Slots slots;
     Terms terms;
@@ -55,6 +57,10 @@ class Runner {
     void multiply(const Product &product, int32_t input, tile rows);
     void matmul(const noria_op &op, tile rows);
     void attention(const noria_op &op, tile rows);
+    void blend(const noria_op &op, tile rows);
+    void delta_rule(const noria_op &op, tile rows);
+    void decaying_sum(const noria_op &op, tile rows);
+    KeptRows inputs_of(const noria_op &op, tile rows) const;
     void route(int32_t op, int32_t end_op, tile rows);
 
     Experts experts_of(int32_t op, tile rows) const;

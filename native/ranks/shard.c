@@ -58,7 +58,7 @@ noria_status shard_agree(shard *s, noria_status status, noria_error *error) {
 /* ---- Opening ---- */
 
 typedef struct {
-    uint64_t page_bytes;
+    uint64_t unit_bytes[N_UNITS];
     int64_t n_logits;
 } shard_sizes;
 
@@ -66,9 +66,11 @@ static noria_status learn_sizes(shard *s, shard_sizes own, const noria_control *
     TRY(ranks_wait(s->ranks, send_notes(s, NORIA_OK, &own, sizeof own), MAY_BE_LONG, control, error));
     for (int32_t rank = 0; rank < s->count; rank++) {
         const shard_sizes *sizes = (const shard_sizes *)note_of(s, rank, sizeof own)->load;
-        s->page_parts.starts[rank] = (int)s->page_bytes;
-        s->page_parts.sizes[rank] = (int)sizes->page_bytes;
-        s->page_bytes += sizes->page_bytes;
+        for (int unit = 0; unit < N_UNITS; unit++) {
+            s->unit_parts[unit].starts[rank] = (int)s->unit_bytes[unit];
+            s->unit_parts[unit].sizes[rank] = (int)sizes->unit_bytes[unit];
+            s->unit_bytes[unit] += sizes->unit_bytes[unit];
+        }
         s->first_tokens[rank + 1] = s->vocabulary += (int32_t)sizes->n_logits;
     }
     return NORIA_OK;
@@ -81,22 +83,24 @@ static size_t widest_sum(const noria_program *p) {
     return (size_t)width;
 }
 
-noria_status shard_open(shard *s, const noria_program *program, const noria_settings *settings, size_t own_page_bytes,
-                        noria_error *error) {
+noria_status shard_open(shard *s, const noria_program *program, const noria_settings *settings,
+                        const size_t own_bytes[N_UNITS], noria_error *error) {
     *s = (shard){.ranks = settings->ranks, .own = ranks_own(settings->ranks), .count = ranks_count(settings->ranks)};
     s->notes_bytes = (size_t)(s->count + 1) * note_bytes(SMALL_SUM_BYTES);
     if (!(s->notes = os_reserve(s->notes_bytes))) return out_of_memory(error);
-    shard_sizes own = {own_page_bytes, program->buffers[program->ops[program->n_ops - 1].output].width};
+    shard_sizes own = {{own_bytes[UNIT_PAGE], own_bytes[UNIT_SLOT]},
+                       program->buffers[program->ops[program->n_ops - 1].output].width};
     TRY(learn_sizes(s, own, settings->control, error));
 
     size_t max_rows = (size_t)settings->max_rows, n_entries = (size_t)settings->max_sequences * settings->max_pages;
-    s->batch_bytes = max_rows * sizeof(noria_row) + n_entries * sizeof(int32_t);
+    s->batch_bytes = max_rows * (sizeof(noria_row) + sizeof(noria_leg)) + n_entries * sizeof(int32_t);
     s->sum_bytes = (max_rows * widest_sum(program) + (size_t)s->count * SUM_LANES) * sizeof(float);
     s->logits_bytes = (size_t)settings->max_outputs * ((size_t)s->vocabulary + 2 * (size_t)s->count) * sizeof(float);
-    if (s->batch_bytes > INT_MAX || s->sum_bytes > INT_MAX || s->logits_bytes > INT_MAX || s->page_bytes > INT_MAX)
+    if (s->batch_bytes > INT_MAX || s->sum_bytes > INT_MAX || s->logits_bytes > INT_MAX ||
+        s->unit_bytes[UNIT_PAGE] + s->unit_bytes[UNIT_SLOT] > INT_MAX)
         return fail(error, "the ranks would exchange more than 2 GiB at once; use fewer rows in a step");
     s->batch = os_reserve(s->batch_bytes);
-    s->own_page = os_reserve(own_page_bytes + 1);
+    s->own_page = os_reserve(s->own_page_bytes = own_bytes[UNIT_PAGE] + own_bytes[UNIT_SLOT] + 1);
     s->staging = os_reserve(s->sum_bytes);
     s->incoming = os_reserve(s->sum_bytes);
     s->pieces = os_reserve(s->logits_bytes);
@@ -128,7 +132,7 @@ void shard_close(shard *s) {
     nccl_close(s->nccl);
     os_release(s->notes, s->notes_bytes);
     os_release(s->batch, s->batch_bytes);
-    os_release(s->own_page, (size_t)s->page_parts.sizes[s->own] + 1);
+    os_release(s->own_page, s->own_page_bytes);
     os_release(s->staging, s->sum_bytes);
     os_release(s->incoming, s->sum_bytes);
     os_release(s->pieces, s->logits_bytes);
@@ -137,22 +141,33 @@ void shard_close(shard *s) {
 
 /* ---- Orders ---- */
 
+static size_t table_bytes_of(const noria_batch *batch) {
+    return (size_t)batch->n_sequences * (size_t)batch->table_stride * sizeof(int32_t);
+}
+
+static size_t batch_bytes_of(const noria_batch *batch) {
+    return (size_t)batch->n_rows * sizeof(noria_row) + (size_t)batch->n_legs * sizeof(noria_leg) +
+           table_bytes_of(batch);
+}
+
+/* An array's place in the message. Rank 0 fills it. */
+static void *place_array(const shard *s, char **next, const void *given, size_t size) {
+    if (s->own == 0 && size) memcpy(*next, given, size);
+    return (*next += size) - size;
+}
+
 noria_status shard_pass_order(shard *s, order *o, noria_error *error) {
-    const noria_batch given = o->batch;
-    size_t row_bytes = (size_t)given.n_rows * sizeof(noria_row);
-    if (s->own == 0 && row_bytes + (size_t)given.n_sequences * given.table_stride * sizeof(int32_t) > s->batch_bytes)
+    noria_batch *batch = &o->batch;
+    if (s->own == 0 && batch_bytes_of(batch) > s->batch_bytes)
         return fail(error, "the page tables are longer than the pool");
     TRY(ranks_wait(s->ranks, ranks_broadcast(s->ranks, o, sizeof *o), MAY_BE_LONG, NULL, error));
-    noria_batch *batch = &o->batch;
     if (batch->n_rows == 0) return NORIA_OK;
-    row_bytes = (size_t)batch->n_rows * sizeof(noria_row);
-    size_t table_bytes = (size_t)batch->n_sequences * (size_t)batch->table_stride * sizeof(int32_t);
-    if (row_bytes + table_bytes > s->batch_bytes) return fail(error, "rank 0 has other limits than rank %d", s->own);
-    batch->rows = s->own ? (void *)s->batch : memcpy(s->batch, given.rows, row_bytes);
-    batch->page_tables =
-        s->own ? (void *)(s->batch + row_bytes) : memcpy(s->batch + row_bytes, given.page_tables, table_bytes);
-    rank_request request = ranks_broadcast(s->ranks, s->batch, (int)(row_bytes + table_bytes));
-    return ranks_wait(s->ranks, request, UNDER_WAY, NULL, error);
+    if (batch_bytes_of(batch) > s->batch_bytes) return fail(error, "rank 0 has other limits than rank %d", s->own);
+    char *next = s->batch;
+    batch->rows = place_array(s, &next, batch->rows, (size_t)batch->n_rows * sizeof(noria_row));
+    batch->legs = place_array(s, &next, batch->legs, (size_t)batch->n_legs * sizeof(noria_leg));
+    batch->page_tables = place_array(s, &next, batch->page_tables, table_bytes_of(batch));
+    return ranks_wait(s->ranks, ranks_broadcast(s->ranks, s->batch, (int)(next - s->batch)), UNDER_WAY, NULL, error);
 }
 
 /* ---- Sums ---- */
@@ -291,11 +306,12 @@ noria_status shard_join_tokens(shard *s, int32_t n_rows, const float *logits, in
     return NORIA_OK;
 }
 
-noria_status shard_collect_page(shard *s, void *page, noria_error *error) {
-    return ranks_wait(s->ranks, ranks_collect_blocks(s->ranks, s->own_page, page, &s->page_parts), UNDER_WAY, NULL,
-                      error);
+noria_status shard_collect_page(shard *s, state_unit unit, void *page, noria_error *error) {
+    return ranks_wait(s->ranks, ranks_collect_blocks(s->ranks, s->own_page, page, &s->unit_parts[unit]), UNDER_WAY,
+                      NULL, error);
 }
 
-noria_status shard_deal_page(shard *s, const void *page, noria_error *error) {
-    return ranks_wait(s->ranks, ranks_deal_blocks(s->ranks, page, &s->page_parts, s->own_page), UNDER_WAY, NULL, error);
+noria_status shard_deal_page(shard *s, state_unit unit, const void *page, noria_error *error) {
+    return ranks_wait(s->ranks, ranks_deal_blocks(s->ranks, page, &s->unit_parts[unit], s->own_page), UNDER_WAY, NULL,
+                      error);
 }

@@ -11,10 +11,15 @@
 
 typedef enum { ORDER_STEP, ORDER_GREEDY_STEP, ORDER_READ_PAGE, ORDER_WRITE_PAGE, ORDER_CLOSE } order_kind;
 
+/* An order about a page may mean a slot of fixed state instead. */
+typedef enum { UNIT_PAGE, UNIT_SLOT, N_UNITS } state_unit;
+
 /* What rank 0 asks of the others. */
 typedef struct {
     order_kind kind;
+    state_unit unit;
     int32_t page;
+    int32_t settled, length; /* of a slot that is read */
     noria_batch batch;
 } order;
 
@@ -24,20 +29,20 @@ typedef struct {
     bool is_open;
     nccl_link *nccl; /* NULL where sums go through the host */
     int32_t vocabulary, first_tokens[NORIA_MAX_RANKS + 1];
-    rank_blocks page_parts;
-    uint64_t page_bytes;
+    rank_blocks unit_parts[N_UNITS];
+    uint64_t unit_bytes[N_UNITS];
     noria_stats others; /* as of the last step */
     double exchange_seconds;
 
     /* Reserved, and committed as they are used. */
     char *batch, *notes, *own_page;
     float *staging, *incoming, *pieces, *logits;
-    size_t batch_bytes, notes_bytes, sum_bytes, logits_bytes;
+    size_t batch_bytes, notes_bytes, own_page_bytes, sum_bytes, logits_bytes;
 } shard;
 
 /* Waits until every rank has loaded. The shard needs closing even if this fails. */
-noria_status shard_open(shard *s, const noria_program *program, const noria_settings *settings, size_t own_page_bytes,
-                        noria_error *error);
+noria_status shard_open(shard *s, const noria_program *program, const noria_settings *settings,
+                        const size_t own_bytes[N_UNITS], noria_error *error);
 /* Where that fails on any rank, sums go through the host, with a notice. Close the shard before the GPU. */
 noria_status shard_link_gpus(shard *s, const char *library, device *gpu, notice_board *notices, noria_error *error);
 void shard_close(shard *s);
@@ -59,7 +64,7 @@ noria_status shard_join_logits(shard *s, int32_t n_rows, const float **logits, n
 noria_status shard_join_tokens(shard *s, int32_t n_rows, const float *logits, int32_t *tokens, noria_error *error);
 
 /* Between `own_page` on every rank and a whole page on rank 0. */
-noria_status shard_collect_page(shard *s, void *page, noria_error *error);
-noria_status shard_deal_page(shard *s, const void *page, noria_error *error);
+noria_status shard_collect_page(shard *s, state_unit unit, void *page, noria_error *error);
+noria_status shard_deal_page(shard *s, state_unit unit, const void *page, noria_error *error);
 
 #endif

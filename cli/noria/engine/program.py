@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from noria.engine.binding import ffi, lib, text
 
 F32, F16 = 0, 1
 PAGE_POSITIONS: int = lib.NORIA_PAGE_POSITIONS
+LOOSE_ROWS: int = lib.NORIA_LOOSE_ROWS
 
 T = TypeVar("T")
 
@@ -32,6 +33,14 @@ class RopeStyle(IntEnum):
     HALVES = lib.NORIA_ROPE_HALVES
 
 
+class Curve(IntEnum):
+    STRAIGHT = lib.NORIA_STRAIGHT
+    SILU = lib.NORIA_CURVE_SILU
+    GELU = lib.NORIA_CURVE_GELU
+    EXACT_GELU = lib.NORIA_CURVE_EXACT_GELU
+    TANH = lib.NORIA_CURVE_TANH
+
+
 class Split(Enum):
     """How ranks share an operation. One without a split runs whole on each of them."""
 
@@ -40,6 +49,7 @@ class Split(Enum):
     OUTPUTS = auto()  # each rank makes some of the values that the next INPUTS operation reads
     INPUTS = auto()  # each rank reads the values that it made, and the results are summed
     EXPERTS = auto()
+    RECURRENT_HEADS = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +105,29 @@ class State:
         return f"{self.name}<{self.heads}x{self.head_size}>"
 
 
+@dataclass(frozen=True, eq=False)
+class FixedState:
+    """One operation's share of a slot."""
+
+    name: str
+    values: int
+    row_values: int
+    tail: int = 0
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * (self.values + (self.tail + LOOSE_ROWS) * self.row_values)
+
+    def __str__(self) -> str:
+        return f"{self.name}<{self.values}>"
+
+
+class HeadColumns(NamedTuple):
+    first: int
+    key_stride: int
+    member_stride: int = 0
+
+
 @dataclass(frozen=True)
 class Norm:
     weight: Weight
@@ -115,6 +148,8 @@ class Op:
     place: Place = Place.CPU
     split: Split | None = None
     summed: bool = False
+    fixed_state: FixedState | None = None
+    pass_index: int = 0
 
     def arguments(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in Op.__dataclass_fields__}
@@ -130,6 +165,9 @@ class Op:
         defaults = {name: field.default for name, field in self.__dataclass_fields__.items()}
         shown = [f"{name}={_show(value)}" for name, value in self.arguments().items() if value != defaults[name]]
         text = f"{self.output} = {self.kind}({', '.join([str(self.input or 'tokens'), *shown])})"
+        text += f", in {self.fixed_state}" * bool(self.fixed_state) + f", pass {self.pass_index + 1}" * bool(
+            self.pass_index
+        )
         return text + ", summed over the ranks" * self.summed
 
 
@@ -200,6 +238,54 @@ class Experts(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Blend(Op):
+    kind = "blend"
+    norm: Norm | None = None
+    centred: bool = False
+    bias: Weight | None = None
+    curve: Curve = Curve.STRAIGHT
+    slope: float = 1.0
+    scale: float = 1.0
+    keep: float = 0.0
+    factors: Buffer | None = None
+    first_factor: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRule(Op):
+    kind = "delta_rule"
+    input: Buffer
+    fixed_state: FixedState
+    more_inputs: tuple[Buffer, ...]
+    key_heads: int
+    members: int
+    key_size: int
+    value_size: int
+    tiled: bool = False
+    per_channel: bool = False
+    silu_gate: bool = False
+    queries: HeadColumns
+    keys: HeadColumns
+    values: HeadColumns
+    decays: HeadColumns
+    erases: HeadColumns
+    writes: HeadColumns
+    gates: HeadColumns
+    query_taps: Weight
+    key_taps: Weight
+    value_taps: Weight
+    rates: Weight
+    decay_biases: Weight
+    norm: Norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecayingSum(Op):
+    kind = "decaying_sum"
+    decays: Weight
+
+
+@dataclass(frozen=True, kw_only=True)
 class Select(Op):
     kind = "select"
 
@@ -236,6 +322,14 @@ class Program:
     def states(self) -> list[State]:
         return self._all(State)
 
+    @cached_property
+    def fixed_states(self) -> list[FixedState]:
+        return self._all(FixedState)
+
+    @property
+    def passes(self) -> int:
+        return 1 + max(op.pass_index for op in self.ops)
+
     @property
     def experts_ops(self) -> list[Experts]:
         return [op for op in self.ops if isinstance(op, Experts)]
@@ -266,13 +360,14 @@ class NativeProgram:
 
     def __init__(self, program: Program) -> None:
         self._owned: list[Any] = []
-        tables = (program.weights, program.buffers, program.states)
+        tables = (program.weights, program.buffers, program.states, program.fixed_states)
         self._indexes: dict[object, int] = {item: index for table in tables for index, item in enumerate(table)}
         arrays: dict[str, tuple[str, list[Any]]] = {
             "files": ("char *", [self._array("char", bytes(path)) for path in program.files]),
             "weights": ("noria_weight", [self._weight(weight) for weight in program.weights]),
             "buffers": ("noria_buffer", [(buffer.width, buffer.outputs_only) for buffer in program.buffers]),
             "states": ("noria_state", [(lib.NORIA_STATE_PAGED_KV, F16, s.heads, s.head_size) for s in program.states]),
+            "fixed_states": ("noria_fixed_state", [(s.values, s.row_values, s.tail) for s in program.fixed_states]),
             "ops": ("noria_op", [self._op(op) for op in program.ops]),
         }
         self.pointer = ffi.new("noria_program *")
@@ -293,6 +388,8 @@ class NativeProgram:
     def _argument(self, name: str, value: Any) -> Any:
         if name.endswith("norm"):
             return (self._indexes[value.weight], value.epsilon) if value else (lib.NORIA_NONE, 0.0)
+        if isinstance(value, HeadColumns):
+            return value
         if isinstance(value, tuple):
             return [self._argument(name, item) for item in (*value, *[None] * (lib.NORIA_MAX_PARTS - len(value)))]
         if value is None:
@@ -300,7 +397,8 @@ class NativeProgram:
         return value if isinstance(value, int | float) else self._indexes[value]
 
     def _op(self, op: Op) -> dict[str, Any]:
-        fields = {name: self._argument(name, getattr(op, name)) for name in ("place", "input", "output", "summed")}
+        common = ("place", "input", "output", "summed", "fixed_state", "pass_index")
+        fields = {name: self._argument(name, getattr(op, name)) for name in common}
         fields["kind"] = getattr(lib, f"NORIA_OP_{op.kind.upper()}")
         if arguments := {name: self._argument(name, value) for name, value in op.arguments().items()}:
             fields[op.kind] = arguments | ({"n_parts": len(op.weights)} if isinstance(op, Matmul) else {})

@@ -39,6 +39,7 @@ class Settings:
     max_outputs: int = 1
     max_sequences: int = 1
     max_pages: int = 64
+    max_slots: int = 64
     load_mode: LoadMode = LoadMode.MAPPED
     repack: Repack = Repack.AUTO
     lock_memory: bool = False
@@ -66,6 +67,16 @@ class Stats:
     exchange_seconds: float
 
 
+class Leg(NamedTuple):
+    """The fields of `noria_leg`."""
+
+    n_rows: int
+    source: int
+    target: int
+    settled_before: int
+    settled_after: int
+
+
 class Span(NamedTuple):
     """One sequence's share of a step."""
 
@@ -73,6 +84,7 @@ class Span(NamedTuple):
     position: int  # of the first token
     pages: Sequence[int]  # the sequence's page table, at least as far as the last token
     outputs: int = 1  # how many of the last tokens want logits
+    legs: Sequence[Leg] = ()  # without any, fixed state is settled in place, in the slot with the first page's number
 
 
 class Logits:
@@ -170,9 +182,9 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def step(self, spans: Sequence[Span]) -> Logits:
-        """Run one ragged batch."""
-        n_outputs = self._run(lib.noria_model_step, spans, self._logits)
+    def step(self, spans: Sequence[Span], passes: int = 0) -> Logits:
+        """Run one ragged batch. `passes` limits how often a looped model goes over its layers."""
+        n_outputs = self._run(lib.noria_model_step, spans, self._logits, passes)
         return Logits(self._logits[0], n_outputs, self._n_logits)
 
     def step_greedy(self, spans: Sequence[Span]) -> list[int]:
@@ -180,13 +192,14 @@ class Runtime:
         n_outputs = self._run(lib.noria_model_step_greedy, spans, self._tokens)
         return list(self._tokens[0][0:n_outputs]) if n_outputs else []
 
-    def _run(self, function: Any, spans: Sequence[Span], result: Any) -> int:
+    def _run(self, function: Any, spans: Sequence[Span], result: Any, passes: int = 0) -> int:
         """Returns the number of rows that want logits."""
         stride = max(len(span.pages) for span in spans)
         rows: list[tuple[int, int, int, bool]] = []
         tables: list[int] = []
+        all_legs: list[Leg] = []
         n_outputs = 0
-        for sequence, (tokens, position, pages, outputs) in enumerate(spans):
+        for sequence, (tokens, position, pages, outputs, legs) in enumerate(spans):
             end = position + len(tokens)
             if end > len(pages) * PAGE_POSITIONS:
                 raise NoriaError(f"{len(pages)} pages cannot hold {end} positions")
@@ -196,8 +209,14 @@ class Runtime:
             tables += pages
             tables += [0] * (stride - len(pages))
             n_outputs += outputs
+            if self.program.fixed_states:
+                all_legs += legs or [Leg(len(tokens), pages[0], pages[0], position, end)]
         native_rows, native_tables = ffi.new("noria_row[]", rows), ffi.new("int32_t[]", tables)
-        batch = ffi.new("noria_batch *", (len(rows), len(spans), stride, native_rows, native_tables))
+        native_legs = ffi.new("noria_leg[]", all_legs)
+        batch = ffi.new(
+            "noria_batch *",
+            (len(rows), len(spans), stride, native_rows, native_tables, len(all_legs), native_legs, passes),
+        )
         call(function, self._model, batch, result)
         return n_outputs
 
@@ -227,6 +246,22 @@ class Runtime:
         if len(source) != self.page_bytes:
             raise NoriaError(f"a page has {self.page_bytes} bytes, not {len(source)}")
         call(lib.noria_model_write_page, self._model, page, source)
+
+    @property
+    def slot_bytes(self) -> int:
+        return int(lib.noria_model_slot_bytes(self._model))
+
+    def read_slot(self, slot: int, settled: int, length: int) -> bytearray:
+        """Takes a checkpoint's fields. Whatever else the slot holds reads as zeros."""
+        data = bytearray(self.slot_bytes)
+        call(lib.noria_model_read_slot, self._model, slot, settled, length, ffi.from_buffer(data))
+        return data
+
+    def write_slot(self, slot: int, data: bytes | bytearray | memoryview) -> None:
+        source = ffi.from_buffer(data)
+        if len(source) != self.slot_bytes:
+            raise NoriaError(f"a slot has {self.slot_bytes} bytes, not {len(source)}")
+        call(lib.noria_model_write_slot, self._model, slot, source)
 
     def follow(self) -> None:
         """On a rank after the first: take part in rank 0's calls until it closes the model."""

@@ -1,0 +1,178 @@
+"""Who holds which slot of fixed-size state, and where a sequence can resume. The native library holds the bytes.
+
+Positions cannot be cut out of a recurrent state. But a slot keeps its last few loose, and a step can leave the slot
+that it read untouched. So a checkpoint or a fork is only another holder of a slot, and nothing is ever copied.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from noria.engine.pages import PagePool, PoolFull
+from noria.engine.program import LOOSE_ROWS
+from noria.engine.runtime import NARROW_ROWS, Leg
+
+SLOTS_OF_A_SEQUENCE = 2  # a step's source and its target
+KEPT_CHECKPOINTS = 6
+_UNSETTLED_ROWS = 3  # replaying so few costs less than writing the state after each
+_QUESTION_ROWS = 256  # prompts tend to differ near their ends
+_CHECKPOINT_ROWS = 1024  # of generated text between checkpoints
+
+
+class Checkpoint(NamedTuple):
+    """A slot that can resume at any position from `settled` to `length`."""
+
+    slot: int
+    settled: int
+    length: int
+
+
+def reach(checkpoints: Iterable[Checkpoint], length: int) -> int:
+    """The furthest position up to `length` at which a sequence could resume."""
+    return max((min(length, c.length) for c in checkpoints if c.settled <= length), default=0)
+
+
+class SlotPool(PagePool):
+    """When it is full, and nothing cached is left to reclaim, sequences lose their older checkpoints."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity, lambda _source, _target: None)
+        self.chains: WeakKeyDictionary[SlotChain, None] = WeakKeyDictionary()
+
+    def take(self) -> int:
+        while True:
+            try:
+                return super().take()
+            except PoolFull:
+                richest = max(self.chains, key=lambda chain: len(chain.checkpoints), default=None)
+                if richest is None or len(richest.checkpoints) < 2:
+                    raise PoolFull(f"all {self.capacity} slots of recurrent state are in use") from None
+                richest.drop_one()
+
+
+class SlotChain:
+    """One sequence's checkpoints, oldest first. The last is its current state."""
+
+    def __init__(self, pool: SlotPool) -> None:
+        self.pool = pool
+        self.checkpoints: list[Checkpoint] = []
+        self._keeps_current = True  # otherwise the next step replaces it
+        self._wanted = 0  # where a roll-back fell short of; the next may aim there too
+        self._pending: list[Checkpoint] = []
+        self._pending_is_kept = False
+        pool.chains[self] = None
+
+    @property
+    def _current(self) -> Checkpoint:
+        return self.checkpoints[-1] if self.checkpoints else Checkpoint(0, 0, 0)
+
+    def _may_append(self) -> bool:
+        return not self._keeps_current and self.pool.holders[self._current.slot] == 1
+
+    def prepare(self, count: int, outputs: int) -> list[Leg]:
+        """The legs of a step over `count` more tokens. All but the first can be taken back, up to LOOSE_ROWS."""
+        self._abandon()
+        current = self._current
+        end, is_prompt = current.length + count, outputs < count
+        if not is_prompt and self._may_append() and end - current.settled <= _UNSETTLED_ROWS:
+            self._pending, self._pending_is_kept = (
+                [Checkpoint(self.pool.share(current.slot), current.settled, end)],
+                False,
+            )
+        else:
+            least = current.settled if is_prompt else current.length + 1
+            self._pending = [Checkpoint(self.pool.take(), max(least, end - LOOSE_ROWS), end)]
+            self._pending_is_kept = is_prompt or current.length // _CHECKPOINT_ROWS < end // _CHECKPOINT_ROWS
+            if is_prompt:
+                self._add_stops([self._wanted, *[end - _QUESTION_ROWS] * bool(outputs)])
+        sources = [current if self.checkpoints else current._replace(slot=self._pending[0].slot), *self._pending]
+        return [
+            Leg(target.length - source.length, source.slot, target.slot, source.settled, target.settled)
+            for source, target in zip(sources, self._pending, strict=False)
+        ]
+
+    def _add_stops(self, lengths: list[int]) -> None:
+        """Checkpoints inside the pending step, as far as there are slots for them."""
+        previous, end = self._current, self._pending[-1].length
+        for length in sorted(lengths):
+            if previous.length + NARROW_ROWS < length < end - LOOSE_ROWS:
+                try:
+                    previous = Checkpoint(self.pool.take(), max(previous.settled, length - LOOSE_ROWS), length)
+                except PoolFull:
+                    return
+                self._pending.insert(-1, previous)
+
+    def commit(self) -> None:
+        if not self._keeps_current:
+            self.pool.give_back(self.checkpoints.pop().slot)
+        self.checkpoints += self._pending
+        self._pending, self._keeps_current = [], self._pending_is_kept
+        while len(self.checkpoints) > KEPT_CHECKPOINTS:
+            self.drop_one()
+
+    def _abandon(self) -> None:
+        while self._pending:
+            self.pool.give_back(self._pending.pop().slot)
+
+    def drop_one(self) -> None:
+        """Drop the earlier checkpoint that is least missed: gaps may grow with their distance from the end."""
+        lengths = [0, *(checkpoint.length for checkpoint in self.checkpoints)]
+
+        def loss(index: int) -> tuple[bool, bool, float]:
+            before, own, after = lengths[index : index + 3]
+            is_latest = index == len(self.checkpoints) - 2 and not self._keeps_current
+            is_wanted = self.checkpoints[index].settled <= self._wanted <= own
+            return is_latest, is_wanted, (after - before) / (lengths[-1] - own + _QUESTION_ROWS)
+
+        self.pool.give_back(self.checkpoints.pop(min(range(len(self.checkpoints) - 1), key=loss)).slot)
+
+    def roll_back(self, length: int) -> int:
+        """Go back to `length` positions, or as near below as a checkpoint allows. Returns where that is."""
+        self._abandon()
+        if length >= self._current.length:
+            return self._current.length
+        kept = reach(self.checkpoints, length)
+        while self.checkpoints and (not kept or self._current.settled > kept or self._earlier_reaches(kept)):
+            self.pool.give_back(self.checkpoints.pop().slot)
+            self._keeps_current = True
+        if self.checkpoints:
+            self.checkpoints[-1] = self._current._replace(length=kept)
+        if self._keeps_current:
+            self._wanted = length
+        return kept
+
+    def _earlier_reaches(self, length: int) -> bool:
+        return len(self.checkpoints) > 1 and self.checkpoints[-2].length >= length
+
+    def adopt(self, checkpoints: Iterable[Checkpoint], length: int) -> int:
+        """Resume from others' checkpoints of the same tokens, as near to `length` as they allow. Returns where."""
+        usable = {c._replace(length=min(c.length, length)) for c in checkpoints if c.settled <= length}
+        ordered = sorted(usable, key=lambda c: (c.length, c.settled))[-KEPT_CHECKPOINTS:]
+        for checkpoint in ordered:
+            self.pool.share(checkpoint.slot)
+        self.roll_back(0)
+        self.checkpoints, self._wanted = ordered, length
+        return self._current.length
+
+    @contextmanager
+    def trial(self) -> Iterator["Trial"]:
+        """For steps that leave the sequence as it is."""
+        self._abandon()
+        slot = self.pool.take()
+        try:
+            yield Trial(self._current, slot)
+        finally:
+            self.pool.give_back(slot)
+
+
+class Trial:
+    """Takes a copy of a checkpoint forward a token at a time."""
+
+    def __init__(self, start: Checkpoint, slot: int) -> None:
+        self._at, self._slot = start, slot
+
+    def advance(self) -> list[Leg]:
+        before, length = self._at, self._at.length + 1
+        self._at = Checkpoint(self._slot, length, length)
+        return [Leg(1, before.slot, self._slot, before.settled, length)]
