@@ -155,6 +155,10 @@ class SlotChain:
         self.checkpoints, self._wanted = ordered, length
         return self._current.length
 
+    def want_checkpoint(self, position: int) -> None:
+        """Leave one there when a prompt passes it."""
+        self._wanted = position
+
     @contextmanager
     def trial(self) -> Iterator["Trial"]:
         """For steps that leave the sequence as it is."""
