@@ -82,19 +82,19 @@ typedef struct {
     float *output;
 } delta_work;
 
-FOR_ANY_DEVICE int32_t head_offset(const delta_columns *columns, int32_t key_head, int32_t member) {
+FOR_ANY_DEVICE int32_t head_column(const delta_columns *columns, int32_t key_head, int32_t member) {
     return key_head * columns->at.key_stride + member * columns->at.member_stride;
 }
 
 FOR_ANY_DEVICE const float *head_in_row(const delta_columns *columns, int32_t key_head, int32_t member, int32_t row) {
-    return columns->rows + (size_t)row * columns->width + head_offset(columns, key_head, member);
+    return columns->rows + (size_t)row * columns->width + head_column(columns, key_head, member);
 }
 
 /* A head's values at any position that the run can see. */
 FOR_ANY_DEVICE const float *head_at(const delta_columns *columns, const slot_run *run, int32_t key_head, int32_t member,
                                     int32_t position) {
     if (position < run->position)
-        return past_row(run, position) + columns->at.first + head_offset(columns, key_head, member);
+        return past_row(run, position) + columns->at.first + head_column(columns, key_head, member);
     return head_in_row(columns, key_head, member, run->first_row + position - run->position);
 }
 
