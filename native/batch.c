@@ -34,6 +34,13 @@ static noria_status check_run(const noria_batch *batch, const noria_row *first, 
     return NORIA_OK;
 }
 
+static bool has_valid_eviction(const noria_row *row, const noria_row *first, const noria_settings *settings) {
+    if (row->kept != first->kept || row->evicted != first->evicted) return false;
+    if (!row->evicted) return !row->kept;
+    return settings->rolling && row->evicted > 0 && row->kept >= 0 && row->kept <= row->position &&
+           (row->kept | row->evicted) % NORIA_PAGE_POSITIONS == 0;
+}
+
 static noria_status check_rows(const noria_batch *batch, const noria_settings *settings, int32_t vocabulary,
                                claims *claimed, noria_error *error) {
     const noria_row *first = batch->rows, *end = batch->rows + batch->n_rows;
@@ -45,6 +52,9 @@ static noria_status check_rows(const noria_batch *batch, const noria_settings *s
             return fail(error, "sequence %d has no page table", row->sequence);
         if (row->position < 0 || (int64_t)row->position - first->position != row - first)
             return fail(error, "the positions of sequence %d are negative or not consecutive", row->sequence);
+        if (!has_valid_eviction(row, first, settings))
+            return fail(error, "sequence %d cannot keep %d positions and evict %d", row->sequence, row->kept,
+                        row->evicted);
         n_outputs += row->wants_logits != 0;
         if (row + 1 == end || row[1].sequence != row->sequence) {
             TRY(check_run(batch, first, row, settings->max_pages, claimed, error));

@@ -19,7 +19,7 @@ enum {
     NORIA_NARROW_ROWS = 16,    /* steps up to this wide agree row for row on every back end */
     NORIA_MAX_PARTS = 3,       /* matrices in one matmul */
     NORIA_MAX_USED_EXPERTS = 32,
-    NORIA_MAX_HEAD_SIZE = 256,
+    NORIA_MAX_HEAD_SIZE = 512,
     NORIA_LOOSE_ROWS = 32, /* the positions that a slot of fixed state can take back */
     NORIA_MAX_DELTA_SIZE = 256,
     NORIA_MAX_RANKS = 64
@@ -91,8 +91,9 @@ typedef enum { NORIA_STATE_PAGED_KV } noria_state_kind;
 
 typedef struct {
     noria_state_kind kind;
-    uint32_t type; /* of the stored values: F16 */
+    uint32_t type; /* of the stored keys: F16, or Q8_0 for bytes with an F16 scale for each 32 */
     int32_t heads, head_size;
+    uint32_t value_type;
 } noria_state;
 
 /* State whose size does not grow with the context, in F32. A slot holds one of each that the program has.
@@ -128,15 +129,28 @@ typedef struct {
     bool accumulate;
 } noria_matmul;
 
-/* The input holds queries, keys and values side by side, and is left undefined. Each query and key
- * head is normalised, then its first 2n values are rotated by position * frequencies[0..n) and
- * multiplied by `rope_magnitude`. Keys and values join the state; output = causal attention. */
+/* What follows the queries in the input of an attention operation. */
+typedef enum {
+    NORIA_KEYS_AND_VALUES,
+    NORIA_KEYS,   /* each value is its key as it came */
+    NORIA_NOTHING /* an earlier operation, in the same place, fills the state; the rows may be outputs */
+} noria_supply;
+
+/* The input holds queries, keys and values side by side, and is left undefined. Each head is normalised; then the
+ * first 2n values of a query or a key are rotated by position * frequencies[0..n) and multiplied by `rope_magnitude`.
+ * Keys and values join the state; output = causal attention. */
 typedef struct {
     int32_t state, heads;
-    noria_norm query_norm, key_norm;
+    noria_supply supply;
+    noria_norm query_norm, key_norm, value_norm;
     int32_t rope_frequencies;
     noria_rope_style rope_style;
     float rope_magnitude, scale;
+    int32_t window;  /* a row sees this many positions, its own included; 0 for all */
+    int32_t sinks;   /* a score for each head, which takes part in the softmax and has no value */
+    float score_cap; /* unless 0, each other score becomes cap * tanh(score / cap) */
+    bool exclusive;  /* a head's output loses its component along the row's own value */
+    bool gated;      /* each query is followed by as many values, whose sigmoids multiply the head's output */
 } noria_attention;
 
 /* Picks the `used` largest of softmax(router norm(input)); ties go to the lower index. The output
@@ -295,6 +309,7 @@ typedef struct {
     noria_load_mode load_mode;
     noria_repack repack;
     bool lock_memory, profile;
+    bool rolling;           /* rows may have evicted positions */
     const char *gpu_plugin; /* a path; needed where an operation is NORIA_ON_GPU */
     int32_t gpu_index;
     uint64_t expert_cache_bytes;     /* of host memory; 0 keeps the experts resident */
@@ -307,6 +322,10 @@ typedef struct {
     int32_t sequence; /* an index into the batch's page tables */
     int32_t position, token;
     int32_t wants_logits;
+    /* Multiples of a page, and alike for all rows of a sequence. `evicted` positions have been cut out of its table
+     * after the first `kept`, and `position` does not count them. The row is rotated as if they were still there,
+     * except where it attends to the kept ones. */
+    int32_t kept, evicted;
 } noria_row;
 
 /* Some rows of one sequence, which take its fixed state from one slot to another, or to the same one. Each slot has

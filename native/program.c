@@ -43,7 +43,9 @@ int op_weights(const noria_op *op, int32_t out[MAX_OP_WEIGHTS]) {
         }
         case NORIA_OP_ATTENTION: {
             const noria_attention *a = &op->attention;
-            return keep_present((int32_t[]){a->query_norm.weight, a->key_norm.weight, a->rope_frequencies}, 3, out);
+            int32_t all[] = {a->query_norm.weight, a->key_norm.weight, a->value_norm.weight, a->rope_frequencies,
+                             a->sinks};
+            return keep_present(all, sizeof all / sizeof *all, out);
         }
         case NORIA_OP_ROUTE:
             return keep_present((int32_t[]){op->route.norm.weight, op->route.router}, 2, out);

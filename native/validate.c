@@ -17,8 +17,9 @@ enum { UNDEFINED = 0, VALUES = -1 };
 
 typedef struct {
     const noria_program *program;
-    int32_t *contents; /* per buffer */
-    bool *state_taken, *fixed_state_taken;
+    int32_t *contents;        /* per buffer */
+    const noria_op **writers; /* per state */
+    bool *fixed_state_taken;
     int32_t op;
     noria_error *error;
 } checker;
@@ -57,12 +58,16 @@ static noria_status check_weight(const noria_program *p, const noria_weight *w, 
     return NORIA_OK;
 }
 
+static bool is_cache_type(uint32_t type) { return type == TYPE_F16 || type == TYPE_Q8_0; }
+
 static noria_status check_state(const noria_state *s, noria_error *error) {
-    if (s->kind != NORIA_STATE_PAGED_KV || s->type != TYPE_F16)
+    if (s->kind != NORIA_STATE_PAGED_KV || !is_cache_type(s->type) || !is_cache_type(s->value_type))
         return fail(error, "the program has a state of an unsupported kind or type");
     if (!within(s->head_size, 8, NORIA_MAX_HEAD_SIZE) || s->head_size % 8)
         return fail(error, "a head size of %d is not supported; it must be a multiple of 8, up to %d", s->head_size,
                     NORIA_MAX_HEAD_SIZE);
+    if (s->head_size % block_values(s->type) || s->head_size % block_values(s->value_type))
+        return fail(error, "8-bit keys and values need a head size that is a multiple of 32, not %d", s->head_size);
     if (!within(s->heads, 1, MAX_DIMENSION / s->head_size))
         return fail(error, "%d key and value heads are not supported", s->heads);
     return NORIA_OK;
@@ -157,19 +162,38 @@ static noria_status check_matmul(checker *c, const noria_op *op) {
     return expect_finite(c, m->scale);
 }
 
+static noria_status check_supply(checker *c, const noria_op *op) {
+    const noria_attention *a = &op->attention;
+    REQUIRE(c, indexes(a->state, c->program->n_states), "names a state that does not exist");
+    REQUIRE(c, within(a->supply, NORIA_KEYS_AND_VALUES, NORIA_NOTHING), "has an unknown supply of keys");
+    REQUIRE(c, !a->exclusive || (a->supply == NORIA_KEYS_AND_VALUES && a->value_norm.weight == NORIA_NONE),
+            "is exclusive, but has no plain values of its own");
+    const noria_op **writer = &c->writers[a->state];
+    if (a->supply == NORIA_NOTHING) {
+        REQUIRE(c, *writer && (*writer)->place == op->place, "reads a state that nothing has filled on its device");
+        return NORIA_OK;
+    }
+    REQUIRE(c, !buffer_of(c, op->input)->outputs_only, "attends over a buffer of outputs");
+    REQUIRE(c, !*writer, "shares its state with an earlier one");
+    *writer = op;
+    return NORIA_OK;
+}
+
 static noria_status check_attention(checker *c, const noria_op *op) {
     const noria_attention *a = &op->attention;
-    REQUIRE(c, !buffer_of(c, op->input)->outputs_only, "attends over a buffer of outputs");
-    REQUIRE(c, indexes(a->state, c->program->n_states), "names a state that does not exist");
-    REQUIRE(c, !c->state_taken[a->state], "shares its state with an earlier one");
-    c->state_taken[a->state] = true;
+    TRY(check_supply(c, op));
     const noria_state *state = &c->program->states[a->state];
     REQUIRE(c, a->heads > 0 && a->heads % state->heads == 0, "cannot share %d key and value heads among %d query heads",
             state->heads, a->heads);
-    TRY(expect_width(c, op->input, (a->heads + 2 * (int64_t)state->heads) * state->head_size));
+    int64_t supplied = a->supply == NORIA_NOTHING ? 0 : a->supply == NORIA_KEYS ? state->heads : 2 * state->heads;
+    TRY(expect_width(c, op->input, ((int64_t)a->heads * (1 + a->gated) + supplied) * state->head_size));
     TRY(expect_width(c, op->output, (int64_t)a->heads * state->head_size));
     TRY(expect_norm(c, a->query_norm, state->head_size));
     TRY(expect_norm(c, a->key_norm, state->head_size));
+    TRY(expect_norm(c, a->value_norm, state->head_size));
+    TRY(expect_optional_vector(c, a->sinks, a->heads));
+    REQUIRE(c, a->window >= 0, "has a window of %d", a->window);
+    REQUIRE(c, isfinite(a->score_cap) && a->score_cap >= 0, "caps its scores at %g", a->score_cap);
     TRY(expect_optional_vector(c, a->rope_frequencies, ANY));
     REQUIRE(c, a->rope_frequencies == NORIA_NONE || 2 * weight_of(c, a->rope_frequencies)->columns <= state->head_size,
             "rotates more values than a head of %d holds", state->head_size);
@@ -376,12 +400,12 @@ noria_status program_validate(const noria_program *program, noria_error *error) 
     TRY(check_tables(program, error));
     checker c = {.program = program,
                  .contents = calloc((size_t)program->n_buffers, sizeof(int32_t)),
-                 .state_taken = calloc((size_t)program->n_states + 1, sizeof(bool)),
+                 .writers = calloc((size_t)program->n_states + 1, sizeof(noria_op *)),
                  .fixed_state_taken = calloc((size_t)program->n_fixed_states + 1, sizeof(bool)),
                  .error = error};
-    noria_status status = c.contents && c.state_taken && c.fixed_state_taken ? check_ops(&c) : out_of_memory(error);
+    noria_status status = c.contents && c.writers && c.fixed_state_taken ? check_ops(&c) : out_of_memory(error);
     free(c.contents);
-    free(c.state_taken);
+    free(c.writers);
     free(c.fixed_state_taken);
     return status;
 }

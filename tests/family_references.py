@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from families import record
 from tiny_models import FAMILIES, ROPE_SCALINGS, TinyModel
 
 PATH = Path(__file__).with_suffix(".npz")
@@ -38,18 +39,8 @@ CHECKPOINTS = {name: (model, {}) for name, model in CASES.items()} | {
 
 
 def transformers_logits(model, config):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        loaded, report = AutoModelForCausalLM.from_pretrained(
-            model.write_folder(folder, config),
-            dtype=torch.float32,
-            attn_implementation="eager",
-            output_loading_info=True,
-        )
-        assert not any(report.values()), report
-        return loaded(torch.tensor([TOKENS])).logits[0, POSITIONS].numpy()
+    with tempfile.TemporaryDirectory() as folder:
+        return record.transformers_logits(model.write_folder(folder, config), TOKENS, POSITIONS)
 
 
 if __name__ == "__main__":

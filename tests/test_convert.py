@@ -5,7 +5,6 @@ import os
 import resource
 import shutil
 import tracemalloc
-from contextlib import nullcontext
 
 import gguf
 import numpy as np
@@ -22,18 +21,7 @@ from noria.files.convert.conversion import Conversion
 from noria.files.gguf_reader import ModelFile, type_name
 from noria.models import build_program
 from noria.text.tokenizer import Tokenizer
-from tiny_models import FAMILIES, MOE_FAMILIES, ROPE_SCALINGS, Tensor, TinyModel
-
-
-class Notices(list):
-    shows_bars = False
-    notice = list.append
-
-    def status(self, _):
-        pass
-
-    def bar(self, *_):
-        return nullcontext()
+from tiny_models import FAMILIES, MOE_FAMILIES, ROPE_SCALINGS, Notices, Tensor, TinyModel
 
 
 @pytest.fixture

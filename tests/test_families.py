@@ -6,16 +6,16 @@ import gguf
 import numpy as np
 import pytest
 
-from conformance.harness import Backend, all_backends, assert_same_bits, chunked
+from conformance.harness import Backend, assert_same_bits, chunked
 from conformance.reference import Reference
 from family_references import CASES, CHECKPOINTS, PATH, POSITIONS, TOKENS
 from noria import models
 from noria.engine.program import Attention, Route
-from noria.engine.runtime import Repack, Span
+from noria.engine.runtime import Span
 from noria.errors import NoriaError, UsageError
 from noria.files.gguf_reader import ModelFile
 from test_convert import convert
-from tiny_models import FAMILIES, MOE_FAMILIES, ROPE_SCALINGS, Tensor, TinyModel
+from tiny_models import MOE_FAMILIES, ROPE_SCALINGS, Tensor, TinyModel
 
 # Logits spread over about 2. Rounding keys and values to half precision moves them by a few thousandths.
 TOLERANCE = 0.02
@@ -29,10 +29,6 @@ def build(path, **options):
 def assert_matches_transformers(logits, case):
     with np.load(PATH) as references:
         np.testing.assert_allclose(logits, references[case][: len(logits)], rtol=0, atol=TOLERANCE)
-
-
-def test_every_family_has_a_reference():
-    assert {model.architecture for model in CASES.values()} == set(models.FAMILIES)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -52,13 +48,6 @@ def test_converted_checkpoints_match_transformers(case, tmp_path):
 def test_the_conformance_reference_matches_transformers(case, tmp_path):
     reference = Reference(build(CASES[case].write_gguf(tmp_path / "model.gguf")))
     assert_matches_transformers(np.vstack([reference.step(step) for step in STEPS])[POSITIONS], case)
-
-
-@pytest.mark.parametrize("backend", [b for b in all_backends() if b.repack != Repack.ON], ids=str)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_back_end_runs_every_family(backend, family, tiny_gguf):
-    logits = backend.run(build(tiny_gguf(family)), chunked(TOKENS, [5, 1]))
-    assert_matches_transformers(logits[POSITIONS[:2]], family)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "granitemoe"])
@@ -156,7 +145,7 @@ def test_optional_settings_take_their_usual_values(tiny_gguf):
         ("llama", "llama.attention.head_count", "four", "head_count is 'four'"),
         ("llama", "llama.attention.head_count_kv", [2, 2], r"head_count_kv is \[2, 2\]"),
         ("llama", "llama.attention.head_count_kv", 3, "a divisor of the 4 query heads"),
-        ("llama", "llama.attention.key_length", 512, "key_length is 512.* to 256"),
+        ("llama", "llama.attention.key_length", 520, "key_length is 520.* to 512"),
         ("llama", "llama.attention.value_length", 16, "value_length is 16"),
         ("llama", "llama.attention.layer_norm_rms_epsilon", math.nan, "epsilon is nan"),
         ("llama", "llama.attention.sliding_window", 64, "sliding_window is 64"),

@@ -7,6 +7,7 @@ RandomState, because committed references depend on them.
 import json
 import math
 import zlib
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +50,19 @@ ROPE_SCALINGS = {
         "original_max_position_embeddings": 64,
     },
 }
+
+
+class Notices(list):
+    """A reporter that only collects."""
+
+    shows_bars = False
+    notice = list.append
+
+    def status(self, _):
+        pass
+
+    def bar(self, *_):
+        return nullcontext()
 
 
 class Tensor(NamedTuple):
@@ -268,6 +282,5 @@ class TinyModel:
         folder.mkdir(parents=True, exist_ok=True)
         save_file(self.checkpoint(), folder / "model.safetensors", {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(self.config() | (config or {})))
-        (folder / "tokenizer_config.json").write_text(json.dumps(tiny_vocabulary.TOKENIZER_CONFIG))
-        tiny_vocabulary.hugging_face_tokenizer().save(str(folder / "tokenizer.json"))
+        tiny_vocabulary.write_tokenizer(folder)
         return folder

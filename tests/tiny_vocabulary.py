@@ -1,5 +1,7 @@
 """The tiny models' byte-level BPE vocabulary and chat template."""
 
+import json
+
 import gguf
 from gguf.vocab import bytes_to_unicode
 
@@ -54,3 +56,8 @@ TOKENIZER_CONFIG = {
     "eos_token": TOKENS[EOS],
     "chat_template": CHAT_TEMPLATE,
 }
+
+
+def write_tokenizer(folder):
+    (folder / "tokenizer_config.json").write_text(json.dumps(TOKENIZER_CONFIG))
+    hugging_face_tokenizer().save(str(folder / "tokenizer.json"))

@@ -42,8 +42,9 @@ static void cpu_close(backend *b) {
     free(b->buffers);
     for (int i = 0; i < NORIA_MAX_PARTS; i++) region_free(&b->inputs[i].memory);
     expert_work *e = &b->experts;
-    region *regions[] = {&b->scratch,     &b->hidden.memory, &b->scores, &b->partials, &b->blocks, &b->cuts,
-                         &b->turns.table, &e->lists,         &e->refs,   &e->products, &e->hidden, &e->results};
+    region *regions[] = {&b->scratch, &b->hidden.memory, &b->scores,      &b->partials,    &b->blocks,
+                         &b->cuts,    &b->turns.table,   &e->lists,       &e->refs,        &e->products,
+                         &e->hidden,  &e->results,       &b->output_rows, &b->kept_queries};
     for (size_t i = 0; i < sizeof regions / sizeof *regions; i++) region_free(regions[i]);
     free(b);
 }

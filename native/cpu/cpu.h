@@ -82,12 +82,13 @@ struct backend {
 
     region scratch; /* a share for each thread */
     prepared_rows inputs[NORIA_MAX_PARTS], hidden;
-    region scores, partials, blocks, cuts;
+    region scores, partials, blocks, cuts, output_rows, kept_queries;
     struct {
         region table;
         int32_t frequencies, first_row; /* what it was computed for */
         noria_rope_style style;
         float magnitude;
+        bool outputs_only;
     } turns;
     expert_work experts;
 };
@@ -128,6 +129,7 @@ void pack_some_weights(backend *b);
 matrix matrix_of(const backend *b, int32_t weight, int32_t expert);
 
 /* pages.c */
+head_format format_of(const noria_state *state);
 noria_status pages_open(backend *b, noria_error *error);
 void pages_close(page_pool *pool);
 noria_status page_address(page_pool *pool, int32_t page, uint8_t **address, noria_error *error);
@@ -144,6 +146,16 @@ noria_status fixed_write(backend *b, int32_t slot, const void *data, noria_error
 bool next_slot_run(const backend *b, const noria_op *op, tile rows, slot_run *run);
 /* Ends a run: brings the target's ring up to date, from the source's and from the tile's `inputs` side by side. */
 void keep_rows(backend *b, const slot_run *run, const row_range *inputs, int32_t n_inputs);
+
+/* attention.c */
+typedef struct {
+    const float *frequencies;
+    int32_t pairs;
+    noria_rope_style style;
+    float magnitude;
+} rotation;
+/* The turns that transform_head takes, for position + evicted. */
+void fill_turns(rotation rope, int32_t position, int32_t evicted, float *turns);
 
 /* products.c */
 typedef void row_task(void *context, int32_t row);

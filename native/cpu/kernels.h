@@ -58,13 +58,26 @@ typedef struct {
     float scale;
 } head_transform;
 
+/* Keys and values are halves, or bytes with a scale for each 32. */
+typedef struct {
+    int32_t size;
+    bool byte_keys, byte_values;
+} head_format;
+
+static inline int32_t first_visible(int32_t position, int32_t window) {
+    return window ? MAX(0, position - window + 1) : 0;
+}
+
 /* Queries of one sequence that share a KV head, in order of position. */
 typedef struct {
-    int32_t head_size, count;
+    head_format format;
+    int32_t count, window, kept;
+    float score_cap;
     uint8_t *const *pages; /* the sequence's */
     size_t head_offset;    /* of the KV head, within a page */
     int32_t positions[GROUP_QUERIES];
-    const float *queries[GROUP_QUERIES];
+    float sinks[GROUP_QUERIES];                                        /* minus infinity for none */
+    const float *queries[GROUP_QUERIES], *kept_queries[GROUP_QUERIES]; /* the latter for the first `kept` positions */
     float *outputs[GROUP_QUERIES];
 } query_group;
 
@@ -92,13 +105,15 @@ typedef struct {
     /* Writes `used` indexes and shares, as noria_route describes. Overwrites the scores. */
     void (*choose_experts)(float *scores, int32_t count, int32_t used, bool normalize, int32_t *indexes, float *shares);
 
-    size_t (*head_page_bytes)(int32_t head_size);
+    size_t (*head_page_bytes)(head_format format);
     /* `turns` holds `rotated` cosines, then as many signed sines, one for each value. */
     void (*transform_head)(const head_transform *how, const float *turns, float *head);
-    void (*store_head)(uint8_t *head_page, int32_t slot, const float *key, const float *value, int32_t head_size);
+    void (*store_head)(uint8_t *head_page, int32_t slot, const float *key, const float *value, head_format format);
+    /* As noria_attention's `exclusive` and `gated` describe, for those of `value` and `gate` that are not NULL. */
+    void (*finish_head)(float *output, const float *value, const float *gate, int32_t head_size);
     void (*attend)(const query_group *group);
     /* The same in two stages, so that threads can share one long context. Partial results take
-     * partial_floats each, and lie span by span, query by query. */
+     * partial_floats each, and lie span by span from the first that a query sees, query by query. */
     size_t (*partial_floats)(int32_t head_size);
     void (*attend_span)(const query_group *group, int32_t span, float *partials);
     void (*merge_spans)(const query_group *group, const float *partials);

@@ -3,8 +3,13 @@
 
 #include "cpu.h"
 #include "os.h"
+#include "types.h"
 
 enum { CHUNK_BYTES = 32 << 20 };
+
+head_format format_of(const noria_state *state) {
+    return (head_format){state->head_size, state->type == TYPE_Q8_0, state->value_type == TYPE_Q8_0};
+}
 
 static bool is_on_cpu(const noria_program *program, int32_t state) {
     for (const noria_op *op = program->ops; op < program->ops + program->n_ops; op++)
@@ -19,7 +24,7 @@ noria_status pages_open(backend *b, noria_error *error) {
         const noria_state *state = &b->program->states[i];
         pool->state_offsets[i] = pool->page_bytes;
         if (is_on_cpu(b->program, i))
-            pool->page_bytes += (size_t)state->heads * b->kernels->head_page_bytes(state->head_size);
+            pool->page_bytes += (size_t)state->heads * b->kernels->head_page_bytes(format_of(state));
     }
     int32_t max_pages = MAX(b->setup->settings->max_pages, 1);
     pool->chunk_pages = (int32_t)MIN((size_t)max_pages, CEIL_DIV(CHUNK_BYTES, MAX(pool->page_bytes, 1)));

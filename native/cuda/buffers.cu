@@ -44,7 +44,7 @@ class Needs {
         if (op.kind == NORIA_OP_ATTENTION) {
             const noria_state &state = p_.states[op.attention.state];
             need(ATTENTION_PARTIALS, attention_partial_bytes(card_, op.attention.heads, state.heads, state.head_size));
-            return need(ATTENTION_ARRIVALS, NORIA_NARROW_ROWS * op.attention.heads * sizeof(int32_t));
+            return need(ATTENTION_ARRIVALS, 2 * NORIA_NARROW_ROWS * op.attention.heads * sizeof(int32_t));
         }
         need_prepared(INPUT_ROWS, INPUT_FACTORS, rows, p_.buffers[op.input].width);
         if (op.kind == NORIA_OP_ROUTE) need(ROUTER_SCORES, rows * p_.weights[op.route.router].rows * sizeof(float));

@@ -5,8 +5,44 @@
 #include "kernels.h"
 #include "warp.h"
 
-/* For heads of up to SIZE values. A lane holds pairs that rotate together; past the rotated part, neighbours.
- * Heads are numbered as in the input: queries, keys, values. */
+constexpr int HEADS_AT_ONCE = 2; /* loads in flight */
+
+/* Calls `launch` with the compiled size that holds the head, as a constant. */
+template <class Launch>
+void with_size(int head_size, Launch launch) {
+    if (head_size <= 64) return launch(std::integral_constant<int, 64>());
+    if (head_size <= 128) return launch(std::integral_constant<int, 128>());
+    if (head_size <= 256) return launch(std::integral_constant<int, 256>());
+    launch(std::integral_constant<int, NORIA_MAX_HEAD_SIZE>());
+}
+
+/* Heads are numbered: queries, keys, values. */
+DEVICE float *input_head(const Attention &a, size_t row, int head) {
+    int gates = a.op.gated ? min(head, a.op.heads) : 0;
+    if (a.op.supply == NORIA_KEYS && head >= a.op.heads + a.kv_heads) head -= a.kv_heads;
+    return a.input + row * a.input_width + (head + gates) * a.head_size;
+}
+
+DEVICE float *output_head(const Attention &a, size_t row, int head) {
+    return a.output + (row * a.op.heads + head) * a.head_size;
+}
+
+/* One key and value head of one sequence. */
+struct History {
+    uint8_t *const *pages;
+    size_t offset;
+    int to_values;
+
+    DEVICE History(const Attention &a, StepRow row, int kv_head)
+        : pages((uint8_t *const *)a.step + row.table), to_values(side_bytes(a.head_size, a.byte_keys)) {
+        offset = a.state_offset + (size_t)kv_head * (to_values + side_bytes(a.head_size, a.byte_values));
+    }
+
+    /* The start of the keys in this position's page. */
+    DEVICE uint8_t *keys_near(int position) const { return pages[position / NORIA_PAGE_POSITIONS] + offset; }
+};
+
+/* For heads of up to SIZE values. A lane holds pairs that rotate together; past the rotated part, neighbours. */
 template <int SIZE>
 struct HeadTransform {
     static constexpr int PAIRS = SIZE / 2 / WARP;
@@ -19,21 +55,21 @@ struct HeadTransform {
     float2 turns[PAIRS];
 
     /* Reads nothing that a kernel writes. */
-    DEVICE HeadTransform(const Attention &a, int position) : a(a) {
-        constexpr float TURN = 6.28318548f, TURN_REST = -1.74845553e-7f; /* together, 2 pi */
+    DEVICE HeadTransform(const Attention &a, int position, int evicted = 0) : a(a) {
         UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
             int pair = lane_index() + WARP * i;
             places[i] = {2 * pair, 2 * pair + 1}, turns[i] = {1, 0};
             if (pair >= a.rotated_pairs) continue;
-            if (a.rope_style == NORIA_ROPE_HALVES) places[i] = {pair, pair + a.rotated_pairs};
-            float angle = position * a.frequencies[pair], whole = rintf(angle * (1 / TURN));
-            angle = fmaf(-whole, TURN_REST, fmaf(-whole, TURN, angle));
-            turns[i] = {fast_cosine(angle) * a.rope_magnitude, fast_sine(angle) * a.rope_magnitude};
+            if (a.op.rope_style == NORIA_ROPE_HALVES) places[i] = {pair, pair + a.rotated_pairs};
+            float2 turn = turn_at(a.frequencies[pair], position, evicted);
+            turns[i] = {turn.x * a.op.rope_magnitude, turn.y * a.op.rope_magnitude};
         }
     }
 
-    DEVICE bool is_value(int head) const { return head >= a.heads + a.kv_heads; }
-    DEVICE Norm norm_of(int head) const { return head < a.heads ? a.query_norm : is_value(head) ? Norm{} : a.key_norm; }
+    DEVICE bool is_value(int head) const { return head >= a.op.heads + a.kv_heads; }
+    DEVICE Norm norm_of(int head) const {
+        return head < a.op.heads ? a.query_norm : is_value(head) ? a.value_norm : a.key_norm;
+    }
 
     DEVICE Head load(const float *values, int head) const {
         const float *weights = norm_of(head).weights;

@@ -64,6 +64,7 @@ struct alignas(16) StepRow {
     int32_t token, position;
     int32_t table;      /* counted in pointers from the first StepRow */
     int32_t output_row; /* in the n-th StepRow, the row that gives the n-th output */
+    int32_t kept, evicted;
 };
 
 /* ---- repack.cu ---- */
@@ -131,25 +132,36 @@ struct WideRouting {
 
 void wide_product(Queue &queue, const Product &product, Prepared input, int n_rows, const WideRouting &routed = {});
 
-/* ---- attention.cu ---- */
+/* ---- heads.cu and attention.cu ---- */
+
+/* The keys, or the values, of one head in a page: position by position, as halves, or as bytes and then their scales.
+ */
+HOST_DEVICE int side_bytes(int head_size, bool bytes) {
+    return NORIA_PAGE_POSITIONS * (bytes ? head_size + head_size / GROUP_VALUES * 2 : 2 * head_size);
+}
 
 /* noria_attention. A page holds, for each of the state's heads, its keys and then its values. */
 struct Attention {
+    noria_attention op;
     const StepRow *step;
-    int first_row; /* of the step: the one that `input` and `output` start at */
+    int first_row; /* of the step, or of its outputs: the one that `input` and `output` start at */
+    bool outputs_only, rolling, byte_keys, byte_values;
     float *input, *output;
     size_t state_offset; /* in a page */
-    int heads, kv_heads, head_size, rotated_pairs;
-    Norm query_norm, key_norm;
-    const float *frequencies;
-    noria_rope_style rope_style;
-    float rope_magnitude, scale;
+    int input_width, kv_heads, head_size, rotated_pairs;
+    Norm query_norm, key_norm, value_norm;
+    const float *frequencies, *sinks;
     float *partials;   /* attention_partial_bytes of scratch space */
-    int32_t *arrivals; /* a zero for each head of NORIA_NARROW_ROWS rows */
+    int32_t *arrivals; /* two zeros for each head of NORIA_NARROW_ROWS rows */
+
+    DEVICE StepRow row(int index) const {
+        return step[outputs_only ? step[first_row + index].output_row : first_row + index];
+    }
 };
 
 size_t attention_partial_bytes(const Card &card, int heads, int kv_heads, int head_size);
-/* Does all of the work for a step of one row. */
+/* Attends for a step of one row, where `can_attend_alone`. */
+bool can_attend_alone(const Attention &attention);
 void attend_alone(Queue &queue, const Attention &attention);
 /* Otherwise this comes first. It stores keys and values, and leaves the queries ready in the input. */
 void store_heads(Queue &queue, const Attention &attention, int n_rows);
@@ -157,6 +169,8 @@ void store_heads(Queue &queue, const Attention &attention, int n_rows);
 void attend_each(Queue &queue, const Attention &attention, int n_rows);
 /* Rows of one sequence, which share their reads. */
 void attend_together(Queue &queue, const Attention &attention, int n_rows);
+/* Comes last, where the attention is exclusive or gated. */
+void finish_heads(Queue &queue, const Attention &attention, int n_rows);
 
 /* ---- rows.cu ---- */
 

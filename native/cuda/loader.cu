@@ -28,6 +28,7 @@ void for_each_weight(const noria_op &op, Visit visit) {
             return vector(op.matmul.norm.weight);
         case NORIA_OP_ATTENTION:
             vector(op.attention.query_norm.weight), vector(op.attention.key_norm.weight);
+            vector(op.attention.value_norm.weight), vector(op.attention.sinks);
             return vector(op.attention.rope_frequencies);
         case NORIA_OP_ROUTE:
             return matrix(op.route.router), vector(op.route.norm.weight);

@@ -62,40 +62,53 @@ void Runner::matmul(const noria_op &op, tile rows) {
     multiply(product, op.input, rows);
 }
 
-void Runner::attention(const noria_op &op, tile rows) {
-    const noria_attention &a = op.attention;
-    const noria_state &state = program_.states[a.state];
-    auto from_row = [&](int skipped) {
-        return Attention{pages.step(),
-                         rows.first_row + skipped,
-                         buffers.at(op.input, rows) + (size_t)skipped * program_.buffers[op.input].width,
-                         buffers.at(op.output, rows) + (size_t)skipped * program_.buffers[op.output].width,
-                         pages.state_offset(a.state),
-                         a.heads,
-                         state.heads,
-                         state.head_size,
-                         a.rope_frequencies == NORIA_NONE ? 0 : program_.weights[a.rope_frequencies].columns,
-                         weights.norm(a.query_norm),
-                         weights.norm(a.key_norm),
-                         weights.vector(a.rope_frequencies),
-                         a.rope_style,
-                         a.rope_magnitude,
-                         a.scale,
-                         buffers.scratch<float>(ATTENTION_PARTIALS),
-                         buffers.scratch<int32_t>(ATTENTION_ARRIVALS)};
+/* For the operation's rows after the first `skipped`. */
+Attention Runner::attention_of(const noria_op &op, tile rows, int skipped) const {
+    const noria_state &state = program_.states[op.attention.state];
+    Attention a = {};
+    a.op = op.attention, a.step = pages.step(), a.state_offset = pages.state_offset(a.op.state);
+    a.outputs_only = program_.buffers[op.input].outputs_only, a.rolling = setup.settings->rolling;
+    a.first_row = (a.outputs_only ? rows.first_output : rows.first_row) + skipped;
+    a.byte_keys = state.type == TYPE_Q8_0, a.byte_values = state.value_type == TYPE_Q8_0;
+    a.input_width = program_.buffers[op.input].width, a.kv_heads = state.heads, a.head_size = state.head_size;
+    a.input = buffers.at(op.input, rows) + (size_t)skipped * a.input_width;
+    a.output = buffers.at(op.output, rows) + (size_t)skipped * program_.buffers[op.output].width;
+    a.rotated_pairs = a.op.rope_frequencies == NORIA_NONE ? 0 : program_.weights[a.op.rope_frequencies].columns;
+    a.query_norm = weights.norm(a.op.query_norm), a.key_norm = weights.norm(a.op.key_norm);
+    a.value_norm = weights.norm(a.op.value_norm);
+    a.frequencies = weights.vector(a.op.rope_frequencies), a.sinks = weights.vector(a.op.sinks);
+    a.partials = buffers.scratch<float>(ATTENTION_PARTIALS), a.arrivals = buffers.scratch<int32_t>(ATTENTION_ARRIVALS);
+    return a;
+}
+
+void Runner::attend_rows(const noria_op &op, tile rows) {
+    std::vector<noria_row> batch;
+    for (const noria_row *row = batch_->rows + rows.first_row, *end = row + rows.n_rows; row < end; row++)
+        if (row->wants_logits || !program_.buffers[op.input].outputs_only) batch.push_back(*row);
+    auto continues = [&](int first, int next) {
+        return batch[next].sequence == batch[first].sequence &&
+               batch[next].position - batch[first].position == next - first;
     };
-    if (step_.n_rows == 1) return attend_alone(queue, from_row(0));
-    store_heads(queue, from_row(0), rows.n_rows);
-    const noria_row *batch = batch_->rows + rows.first_row;
-    int done = 0;
-    for (int first = 0, end = 0; first < rows.n_rows && !is_narrow(op.input); first = end) {
-        while (end < rows.n_rows && batch[end].sequence == batch[first].sequence) end++;
+    int n_rows = batch.size(), done = 0;
+    for (int first = 0, end = 0; first < n_rows && !is_narrow(op.input); first = end) {
+        while (end < n_rows && continues(first, end)) end++;
         if (end - first < SHORTEST_SHARED_RUN) continue;
-        if (done < first) attend_each(queue, from_row(done), first - done);
-        attend_together(queue, from_row(first), end - first);
+        if (done < first) attend_each(queue, attention_of(op, rows, done), first - done);
+        attend_together(queue, attention_of(op, rows, first), end - first);
         done = end;
     }
-    if (done < rows.n_rows) attend_each(queue, from_row(done), rows.n_rows - done);
+    if (done < n_rows) attend_each(queue, attention_of(op, rows, done), n_rows - done);
+}
+
+void Runner::attention(const noria_op &op, tile rows) {
+    Attention a = attention_of(op, rows, 0);
+    if (step_.n_rows == 1 && can_attend_alone(a)) {
+        attend_alone(queue, a);
+    } else {
+        store_heads(queue, a, rows_in(op.input, rows));
+        attend_rows(op, rows);
+    }
+    if (a.op.exclusive || a.op.gated) finish_heads(queue, a, rows_in(op.input, rows));
 }
 
 /* Whether a resident experts operation runs as two narrow kernels and no more. */

@@ -3,10 +3,12 @@
 Pages::Pages(const backend_setup &setup) : state_offsets_(setup.program->n_states) {
     const noria_program &p = *setup.program;
     for (const noria_op *op = p.ops; op < p.ops + p.n_ops; op++) {
-        if (op->place != NORIA_ON_GPU || op->kind != NORIA_OP_ATTENTION) continue;
+        if (op->place != NORIA_ON_GPU || op->kind != NORIA_OP_ATTENTION || op->attention.supply == NORIA_NOTHING)
+            continue;
         const noria_state &state = p.states[op->attention.state];
         state_offsets_[op->attention.state] = page_bytes_;
-        page_bytes_ += (size_t)2 * NORIA_PAGE_POSITIONS * state.heads * state.head_size * sizeof(uint16_t);
+        for (uint32_t type : {state.type, state.value_type})
+            page_bytes_ += (size_t)state.heads * side_bytes(state.head_size, type == TYPE_Q8_0);
     }
     const noria_settings &s = *setup.settings;
     size_t pointers = page_bytes_ ? (size_t)std::min(s.max_sequences, s.max_rows) * s.max_pages : 0;
@@ -27,6 +29,7 @@ void Pages::send(Queue &queue, const noria_batch &batch) {
     for (int i = 0, n_outputs = 0; i < batch.n_rows; i++) {
         const noria_row &row = batch.rows[i];
         rows[i].token = row.token, rows[i].position = row.position, rows[i].table = end - start;
+        rows[i].kept = row.kept, rows[i].evicted = row.evicted;
         if (row.wants_logits) rows[n_outputs++].output_row = i;
         if (!page_bytes_ || (i + 1 < batch.n_rows && batch.rows[i + 1].sequence == row.sequence)) continue;
         const int32_t *table = batch.page_tables + (size_t)row.sequence * batch.table_stride;

@@ -56,6 +56,8 @@ class Runner {
     Product product_of(const noria_op &op, noria_norm norm, tile rows) const;
     void multiply(const Product &product, int32_t input, tile rows);
     void matmul(const noria_op &op, tile rows);
+    Attention attention_of(const noria_op &op, tile rows, int skipped) const;
+    void attend_rows(const noria_op &op, tile rows);
     void attention(const noria_op &op, tile rows);
     void blend(const noria_op &op, tile rows);
     void delta_rule(const noria_op &op, tile rows);

@@ -35,6 +35,19 @@ DEVICE uint32_t order_key(float value) {
 
 DEVICE float value_of_key(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
+/* The cosine and the sine of (position + evicted) * frequency. */
+DEVICE float2 turn_at(float frequency, int position, int evicted = 0) {
+    constexpr float TURN = 6.28318548f, TURN_REST = -1.74845553e-7f; /* together, 2 pi */
+    float angle = position * frequency;
+    if (evicted) { /* they have no end, and single precision would lose the distance between neighbours */
+        double circles = evicted * (frequency * (0.5 / M_PI));
+        angle = fmaf(circles - rint(circles), TURN, angle);
+    }
+    float whole = rintf(angle * (1 / TURN));
+    angle = fmaf(-whole, TURN_REST, fmaf(-whole, TURN, angle));
+    return {fast_cosine(angle), fast_sine(angle)};
+}
+
 DEVICE float inverse_rms(float squares, int count, float epsilon) {
     return rsqrtf(fast_divide(squares, count) + epsilon);
 }

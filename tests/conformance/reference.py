@@ -3,7 +3,7 @@
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-from noria.engine.program import PAGE_POSITIONS, Gate, RopeStyle
+from noria.engine.program import PAGE_POSITIONS, Gate, RopeStyle, Supply
 
 GATES = {
     Gate.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
@@ -84,26 +84,45 @@ class Reference:
         return result
 
     def attention(self, op, x):
-        ends = np.cumsum([len(span.tokens) for span in self.spans])
-        return np.vstack([self.attend(op, *pair) for pair in zip(self.spans, np.split(x, ends[:-1]), strict=True)])
+        counts = [span.outputs if op.input.outputs_only else len(span.tokens) for span in self.spans]
+        pairs = zip(self.spans, np.split(x, np.cumsum(counts)[:-1]), strict=True)
+        return np.vstack([np.zeros((0, op.output.width)), *(self.attend(op, *pair) for pair in pairs if len(pair[1]))])
+
+    def store(self, op, pages, positions, keys, values):
+        keys, values = (
+            self.rotate(op, self.normalize(op.key_norm, keys), positions),
+            self.normalize(op.value_norm, values),
+        )
+        for side, (heads, type) in enumerate([(keys, op.state.type), (values, op.state.value_type)]):
+            type = GGMLQuantizationType(type)
+            for position, head in zip(positions, quants.dequantize(quants.quantize(heads, type), type), strict=True):
+                pages[position // PAGE_POSITIONS][position % PAGE_POSITIONS, side] = head
 
     def attend(self, op, span, x):
         kv_heads, size = op.state.heads, op.state.head_size
-        positions = span.position + np.arange(len(x))
-        queries, keys, values = np.split(x.reshape(len(x), -1, size), [op.heads, op.heads + kv_heads], axis=1)
+        positions = span.position + np.arange(len(span.tokens))[-len(x) :]
+        queries, supplied = np.split(x.reshape(len(x), -1, size), [op.heads * (1 + op.gated)], axis=1)
+        queries, gates = (queries[:, ::2], queries[:, 1::2]) if op.gated else (queries, np.inf)
         queries = self.rotate(op, self.normalize(op.query_norm, queries), positions)
-        keys = self.rotate(op, self.normalize(op.key_norm, keys), positions)
 
-        empty = np.zeros((PAGE_POSITIONS, 2, kv_heads, size), np.float16)
+        empty = np.zeros((PAGE_POSITIONS, 2, kv_heads, size))
         pages = [self.pages.setdefault((op.state, page), empty.copy()) for page in span.pages]
-        for position, key, value in zip(positions, keys, values, strict=True):
-            pages[position // PAGE_POSITIONS][position % PAGE_POSITIONS] = key, value
-        history = np.concatenate(pages)[: positions[-1] + 1].astype(np.float64)
+        if op.supply != Supply.NOTHING:
+            self.store(op, pages, positions, supplied[:, :kv_heads], supplied[:, -kv_heads:])
+        history = np.concatenate(pages)[: positions[-1] + 1]
         keys, values = np.repeat(history, op.heads // kv_heads, axis=2).transpose(1, 2, 0, 3)
 
         scores = op.scale * queries.swapaxes(0, 1) @ keys.swapaxes(1, 2)
-        scores[:, positions[:, None] < np.arange(len(history))] = -np.inf
-        return (softmax(scores) @ values).swapaxes(0, 1).reshape(len(x), -1)
+        if op.score_cap:
+            scores = op.score_cap * np.tanh(scores / op.score_cap)
+        distances = positions[:, None] - np.arange(len(history))
+        scores[:, (distances < 0) | (distances >= (op.window or np.inf))] = -np.inf
+        sinks = np.broadcast_to(self.vector(op.sinks)[:, None, None] if op.sinks else -np.inf, (op.heads, len(x), 1))
+        result = (softmax(np.concatenate([scores, sinks], axis=-1))[..., :-1] @ values).swapaxes(0, 1)
+        if op.exclusive:
+            own = np.repeat(supplied[:, kv_heads:], op.heads // kv_heads, axis=1)
+            result -= own * (result * own).sum(-1, keepdims=True) / np.maximum((own**2).sum(-1, keepdims=True), 1e-6)
+        return (result / (1 + np.exp(-gates))).reshape(len(x), -1)
 
     def route(self, op, x):
         """Indexes are held as numbers here, where a back end holds their int32 bits."""

@@ -1,11 +1,13 @@
 """Rotary positions, paged state and attention against the reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from conformance.harness import assert_close, assert_same_bits, chunked, run_steps
 from conformance.reference import Reference
-from noria.engine.program import PAGE_POSITIONS, Attention, Buffer, RopeStyle, State
+from noria.engine.program import F16, PAGE_POSITIONS, Q8_0, Attention, Buffer, RopeStyle, Select, State, Supply, Weight
 from noria.engine.runtime import Span
 from noria.engine.synthetic import rope_frequencies
 
@@ -13,14 +15,17 @@ from noria.engine.synthetic import rope_frequencies
 TOLERANCE = 0.015
 
 
-def attention_program(sketch, n_tokens, heads, kv_heads, head_size, *, rotated=None, sharpness=2.0, **options):
+def attention_program(
+    sketch, n_tokens, heads, kv_heads, head_size, *, rotated=None, sharpness=2.0, types=(), **options
+):
     """Scores vary enough that a few positions carry each head, so one wrong position shows."""
-    rows = sketch.random.normal(size=(n_tokens, (heads + 2 * kv_heads) * head_size))
+    supplied = kv_heads if options.get("supply") == Supply.KEYS else 2 * kv_heads
+    rows = sketch.random.normal(size=(n_tokens, (heads * (1 + options.get("gated", 0)) + supplied) * head_size))
     sketch.add(
         Attention(
             input=sketch.feed(rows),
             output=Buffer("attended", heads * head_size),
-            state=State("kv", kv_heads, head_size),
+            state=State("kv", kv_heads, head_size, *types),
             heads=heads,
             rope_frequencies=rope_frequencies(rotated or head_size),
             scale=sharpness * head_size**-0.5,
@@ -35,7 +40,7 @@ def check(backend, program, steps, tolerance=TOLERANCE):
     assert_close(backend.run(program, steps), np.vstack([reference.step(step) for step in steps]), tolerance)
 
 
-@pytest.mark.parametrize("head_size", [8, 16, 24, 40, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("head_size", [8, 16, 24, 40, 64, 80, 96, 128, 256, 320, 512])
 @pytest.mark.parametrize("style", RopeStyle, ids=lambda style: style.name.lower())
 def test_head_sizes(backend, sketch, head_size, style):
     program = attention_program(sketch, 72, 4, 2, head_size, rope_style=style)
@@ -112,8 +117,68 @@ def test_many_sequences_decode_on_a_shared_page(backend, sketch):
     check(backend, program, chunked(range(64), [64]) + decodes)
 
 
-def test_what_a_page_held_before_does_not_matter(backend, sketch):
-    program = attention_program(sketch, 70, 4, 2, 64)
+@pytest.mark.parametrize("window", [1, 5, 16, 64, 100, 270])
+def test_windows(backend, sketch, window):
+    program = attention_program(sketch, 560, 2, 1, 32, window=window)
+    check(backend, program, chunked(range(560), [3, 1, 250, 1, 1, 1, 270, 1, 16, 16]))
+
+
+def extras(sketch, name, heads, size):
+    return {
+        "sinks": {"sinks": Weight.vector("sinks", [-50, 90, *sketch.random.normal(3, 2, heads - 2)])},
+        "cap": {"score_cap": 1.5},
+        "gated": {"gated": True},
+        "exclusive": {"exclusive": True},
+        "gated and exclusive": {"gated": True, "exclusive": True},
+        "value norm": {"value_norm": sketch.norm(size, epsilon=0.3)},
+        "keys as values": {"supply": Supply.KEYS, "key_norm": sketch.norm(size), "value_norm": sketch.norm(size)},
+    }[name]
+
+
+EXTRAS = ["sinks", "cap", "gated", "exclusive", "gated and exclusive", "value norm", "keys as values"]
+
+
+@pytest.mark.parametrize("size", [24, 288])
+@pytest.mark.parametrize("name", EXTRAS)
+def test_extras(backend, sketch, name, size):
+    """From the second position on: at the first, exclusive attention leaves only rounding errors."""
+    program = attention_program(sketch, 40, 4, 2, size, **extras(sketch, name, 4, size))
+    check(backend, program, [[Span(range(30), 0, [0], 28)], *chunked(range(30, 40), [1, 1, 8], position=30)])
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_extras_in_a_window_give_one_answer(backend, sketch, name):
+    program = attention_program(sketch, 300, 3, 1, 32, window=40, **extras(sketch, name, 3, 32))
+    start = chunked(range(250), [250])
+    expected = backend.run(program, start + chunked(range(250, 300), [1] * 50, position=250), threads=1)
+    sizes = [16, 16, 16, 2] if backend.gpu else [3, 47]
+    assert_same_bits(backend.run(program, start + chunked(range(250, 300), sizes, position=250), threads=3), expected)
+
+
+@pytest.mark.parametrize("outputs_only", [False, True])
+def test_a_later_operation_reads_the_state(backend, sketch, outputs_only):
+    attention_program(sketch, 100, 4, 2, 64, window=50)
+    first = sketch.ops[-1]
+    queries = first.output
+    if outputs_only:
+        queries = sketch.add(Select(input=queries, output=Buffer("selected", queries.width, True)))
+    sketch.add(replace(first, input=queries, output=replace(queries), supply=Supply.NOTHING, scale=0.4))
+    steps = [[Span(range(70), 0, [0, 1], 20), Span(range(9), 0, [2], 2)], [Span([70], 70, [0, 1])]]
+    steps += [[Span([9, 10], 9, [2], 0), Span(range(71, 75), 71, [0, 1], 3)]]
+    check(backend, sketch.program(), steps, 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize("size", [32, 96, 128, 512])
+@pytest.mark.parametrize("types", [(Q8_0, Q8_0), (Q8_0, F16), (F16, Q8_0)], ids=["both", "keys", "values"])
+def test_bytes(backend, sketch, types, size):
+    """A value that lies between two steps may round either way."""
+    program = attention_program(sketch, 100, 4, 2, size, types=types, window=80)
+    check(backend, program, chunked(range(100), [1, 1, 60, 1, 1, 1, 7, 27, 1]), 4 * TOLERANCE)
+
+
+@pytest.mark.parametrize("types", [(F16, F16), (Q8_0, Q8_0)], ids=["halves", "bytes"])
+def test_what_a_page_held_before_does_not_matter(backend, sketch, types):
+    program = attention_program(sketch, 70, 4, 2, 64, types=types, window=20)
     steps = chunked(range(70), [1, 3, 30, 31, 1, 4])
     with backend.open(program, steps) as runtime:
         for page in range(2):

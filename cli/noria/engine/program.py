@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from noria.engine.binding import ffi, lib, text
 
-F32, F16 = 0, 1
+F32, F16, Q8_0 = 0, 1, 8
 PAGE_POSITIONS: int = lib.NORIA_PAGE_POSITIONS
 LOOSE_ROWS: int = lib.NORIA_LOOSE_ROWS
 
@@ -39,6 +39,12 @@ class Curve(IntEnum):
     GELU = lib.NORIA_CURVE_GELU
     EXACT_GELU = lib.NORIA_CURVE_EXACT_GELU
     TANH = lib.NORIA_CURVE_TANH
+
+
+class Supply(IntEnum):
+    KEYS_AND_VALUES = lib.NORIA_KEYS_AND_VALUES
+    KEYS = lib.NORIA_KEYS
+    NOTHING = lib.NORIA_NOTHING
 
 
 class Split(Enum):
@@ -96,13 +102,17 @@ class State:
     name: str
     heads: int
     head_size: int
+    type: int = F16
+    value_type: int = F16
 
     @property
     def page_bytes(self) -> int:
-        return PAGE_POSITIONS * 2 * self.heads * self.head_size * 2
+        block_bytes = sum(34 if type == Q8_0 else 64 for type in (self.type, self.value_type))
+        return PAGE_POSITIONS * self.heads * self.head_size * block_bytes // 32
 
     def __str__(self) -> str:
-        return f"{self.name}<{self.heads}x{self.head_size}>"
+        types = [text(lib.noria_type_name(type)) for type in (self.type, self.value_type)]
+        return f"{self.name}<{'/'.join(types) + ' ' if set(types) != {'F16'} else ''}{self.heads}x{self.head_size}>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,12 +206,19 @@ class Attention(Op):
     kind = "attention"
     state: State
     heads: int
+    supply: Supply = Supply.KEYS_AND_VALUES
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
     rope_frequencies: Weight
     rope_style: RopeStyle
     rope_magnitude: float = 1.0
     scale: float
+    window: int = 0
+    sinks: Weight | None = None
+    score_cap: float = 0.0
+    exclusive: bool = False
+    gated: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -347,7 +364,13 @@ class Program:
         return sum(state.page_bytes for state in self.states)
 
     def placed(self, place_of: Callable[[Op], Place]) -> "Program":
-        return replace(self, ops=[replace(op, place=place_of(op)) for op in self.ops])
+        """All that use a state go where the first of them does."""
+        homes: dict[State, Place] = {}
+
+        def place(op: Op) -> Place:
+            return homes.setdefault(op.state, place_of(op)) if isinstance(op, Attention) else place_of(op)
+
+        return replace(self, ops=[replace(op, place=place(op)) for op in self.ops])
 
     def __str__(self) -> str:
         lines = [f"buffer {buffer}[{buffer.width}]" for buffer in self.buffers]
@@ -366,7 +389,7 @@ class NativeProgram:
             "files": ("char *", [self._array("char", bytes(path)) for path in program.files]),
             "weights": ("noria_weight", [self._weight(weight) for weight in program.weights]),
             "buffers": ("noria_buffer", [(buffer.width, buffer.outputs_only) for buffer in program.buffers]),
-            "states": ("noria_state", [(lib.NORIA_STATE_PAGED_KV, F16, s.heads, s.head_size) for s in program.states]),
+            "states": ("noria_state", [self._state(state) for state in program.states]),
             "fixed_states": ("noria_fixed_state", [(s.values, s.row_values, s.tail) for s in program.fixed_states]),
             "ops": ("noria_op", [self._op(op) for op in program.ops]),
         }
@@ -384,6 +407,10 @@ class NativeProgram:
         fields = {name: getattr(weight, name) for name in names}
         values = ffi.NULL if weight.values is None else ffi.cast("float *", self._array("char", weight.values))
         return fields | {"name": self._array("char", weight.name.encode()), "values": values}
+
+    def _state(self, state: State) -> dict[str, Any]:
+        names = ("type", "value_type", "heads", "head_size")
+        return {name: getattr(state, name) for name in names} | {"kind": lib.NORIA_STATE_PAGED_KV}
 
     def _argument(self, name: str, value: Any) -> Any:
         if name.endswith("norm"):

@@ -44,6 +44,7 @@ class Settings:
     repack: Repack = Repack.AUTO
     lock_memory: bool = False
     profile: bool = False
+    rolling: bool = False
     gpu_plugin: Path | None = None
     gpu_index: int = 0
     expert_cache_bytes: int = 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from noria.engine.binding import lib
 from noria.engine.program import (
@@ -20,6 +20,7 @@ from noria.engine.program import (
     Select,
     Split,
     State,
+    Supply,
     Weight,
 )
 from noria.errors import UsageError
@@ -28,7 +29,13 @@ from noria.models.scales import fold_scales
 from noria.models.source import Source
 
 TOKEN_TABLE = "token_embd.weight"
+SUPPLIED = {Supply.KEYS_AND_VALUES: ["attn_k", "attn_v"], Supply.KEYS: ["attn_k"], Supply.NOTHING: []}
 SOFTMAX_GATING = 1
+
+
+@cache
+def ones(size: int) -> Weight:
+    return Weight.vector("ones", [1.0] * size)
 
 
 class Decoder:
@@ -72,30 +79,48 @@ class Decoder:
         table = self.vocabulary_matrix(TOKEN_TABLE)
         self.emit(Embed(output=self.hidden, table=table, scale=scale, split=Split.VOCABULARY))
 
-    def attention(self, *, head_norms: bool = False, scale: float | None = None) -> None:
-        heads = self.heads
-        query_width, kv_width = heads.queries * heads.size, heads.keys * heads.size
-        parts = {"attn_q": query_width, "attn_k": kv_width, "attn_v": kv_width}
-        qkv = self.project(self.buffer("qkv", sum(parts.values())), "attn_norm", parts, Split.HEADS)
-        attended = self.buffer("attended", query_width)
-        self.emit(
-            Attention(
-                input=qkv,
-                output=attended,
-                state=State(self.name("kv"), heads.keys, heads.size),
-                heads=heads.queries,
-                query_norm=self.norm(self.name("attn_q_norm"), heads.size) if head_norms else None,
-                key_norm=self.norm(self.name("attn_k_norm"), heads.size) if head_norms else None,
-                rope_frequencies=heads.rope.frequencies,
-                rope_style=heads.rope.style,
-                rope_magnitude=heads.rope.magnitude,
-                scale=scale or heads.size**-0.5,
-                split=Split.HEADS,
-            )
+    def attention(
+        self,
+        heads: Heads | None = None,
+        *,
+        head_norms: bool = False,
+        value_norm: bool = False,
+        scale: float | None = None,
+        sinks: bool = False,
+        gated: bool = False,
+        exclusive: bool = False,
+        keys_as_values: bool = False,
+        shared: State | None = None,
+    ) -> State:
+        """Returns its state, which later layers can read as `shared` in place of keys and values of their own."""
+        heads = heads or self.heads
+        supply = Supply.NOTHING if shared else Supply.KEYS if keys_as_values else Supply.KEYS_AND_VALUES
+        parts = {"attn_q": heads.queries * heads.size * (1 + gated)}
+        parts |= dict.fromkeys(SUPPLIED[supply], heads.keys * heads.size)
+        attention = Attention(
+            input=self.project(self.buffer("qkv", sum(parts.values())), "attn_norm", parts, Split.HEADS),
+            output=self.buffer("attended", heads.queries * heads.size),
+            state=shared or State(self.name("kv"), heads.keys, heads.size),
+            heads=heads.queries,
+            supply=supply,
+            query_norm=self.norm(self.name("attn_q_norm"), heads.size) if head_norms else None,
+            key_norm=self.norm(self.name("attn_k_norm"), heads.size) if head_norms and not shared else None,
+            value_norm=Norm(ones(heads.size), self.epsilon) if value_norm and not shared else None,
+            rope_frequencies=heads.rope.frequencies,
+            rope_style=heads.rope.style,
+            rope_magnitude=heads.rope.magnitude,
+            scale=scale or heads.size**-0.5,
+            window=heads.window,
+            sinks=self.source.vector(self.name("attn_sinks.weight"), heads.queries) if sinks else None,
+            exclusive=exclusive,
+            gated=gated,
+            split=Split.HEADS,
         )
+        attended = self.emit(attention)
         if self.is_last_layer:
             attended = self.keep_outputs(attended, Split.HEADS)
         self.add_to_hidden(attended, "attn_output")
+        return attention.state
 
     def keep_outputs(self, buffer: Buffer, split: Split | None = None) -> Buffer:
         """Where nothing later mixes rows, those that want no logits can stop. Returns what is left of `buffer`."""

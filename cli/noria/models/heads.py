@@ -13,6 +13,7 @@ class Heads(NamedTuple):
     keys: int
     size: int
     rope: Rope
+    window: int = 0
 
 
 def read_heads(source: Source, style: RopeStyle) -> Heads:

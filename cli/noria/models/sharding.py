@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from noria.engine.binding import lib
-from noria.engine.program import Attention, Buffer, Embed, Experts, Matmul, Op, Program, Select, Split, Weight
+from noria.engine.program import Attention, Buffer, Embed, Experts, Matmul, Op, Program, Select, Split, State, Weight
 from noria.errors import UsageError
 
 ROW_UNIT = 32  # kernels work on groups of rows
@@ -90,6 +90,8 @@ class _Cutter:
         self._narrowed: Callable[[Buffer | None, int], Buffer] = cache(
             lambda buffer, width: replace(buffer, width=width)
         )
+        self._fewer_heads: Callable[[State, int], State] = cache(lambda state, heads: replace(state, heads=heads))
+        self._heads_of: dict[State, Share] = {}  # the query heads of all that use each
         self._inner = Share(range(0))  # of the values between a block's first matrices and its last
         self._heads = self._kv_heads = range(0)
 
@@ -101,7 +103,7 @@ class _Cutter:
             case Matmul(split=Split.VOCABULARY):
                 return self._keep_rows(op, [self._tokens])
             case Matmul(split=Split.HEADS):
-                return self._keep_rows(op, self._choose_heads(later))
+                return self._keep_rows(op, self._choose_heads(later)[: len(op.weights)])
             case Attention(split=Split.HEADS):
                 return self._attention(op)
             case Select(split=Split.HEADS):
@@ -125,13 +127,16 @@ class _Cutter:
     def _choose_heads(self, later: Sequence[Op]) -> list[range]:
         """The rows of the query, key and value matrices."""
         attention = next(op for op in later if isinstance(op, Attention))
-        size, group = attention.state.head_size, attention.heads // attention.state.heads
-        self._heads, counts = self._shard.of_heads(
-            attention.heads, group, math.lcm(size, self._closing_block(later)) // size
-        )
+        state = attention.state
+        size, group = state.head_size, attention.heads // state.heads
+        if state not in self._heads_of:
+            users = [at for at, op in enumerate(later) if isinstance(op, Attention) and op.state is state]
+            unit = math.lcm(size, *(self._closing_block(later[at:]) for at in users)) // size
+            self._heads_of[state] = self._shard.of_heads(attention.heads, group, unit)
+        self._heads, counts = self._heads_of[state]
         self._kv_heads = range(self._heads.start // group, -(-self._heads.stop // group))
         self._inner = Share(_times(self._heads, size), counts)
-        return [self._inner.span, _times(self._kv_heads, size), _times(self._kv_heads, size)]
+        return [_times(self._heads, size * (1 + attention.gated)), *[_times(self._kv_heads, size)] * 2]
 
     def _keep_rows(self, op: Matmul, spans: list[range]) -> Matmul:
         return replace(
@@ -142,13 +147,17 @@ class _Cutter:
         )
 
     def _attention(self, op: Attention) -> Attention:
+        assert op.input
+        queries = op.heads * op.state.head_size * (1 + op.gated)
+        supplied = (op.input.width - queries) // op.state.heads
         heads, kv_heads = len(self._heads), len(self._kv_heads)
         return replace(
             op,
-            input=self._narrowed(op.input, (heads + 2 * kv_heads) * op.state.head_size),
+            input=self._narrowed(op.input, queries // op.heads * heads + supplied * kv_heads),
             output=self._inner_buffer(op.output),
-            state=replace(op.state, heads=kv_heads),
+            state=self._fewer_heads(op.state, kv_heads),
             heads=heads,
+            sinks=op.sinks and _cut_columns(op.sinks, self._heads),
         )
 
     def _keep_columns(self, op: Matmul) -> Matmul:

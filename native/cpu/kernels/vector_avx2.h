@@ -56,6 +56,7 @@ INLINE float largest_lane(vf32 values) {
 }
 
 INLINE vu32 load_bytes(const void *at) { return (vu32)_mm256_cvtepu8_epi32(_mm_loadl_epi64(at)); }
+INLINE vi32 load_signed_bytes(const void *at) { return (vi32)_mm256_cvtepi8_epi32(_mm_loadl_epi64(at)); }
 INLINE vu32 repeat_table(byte_table table) { return (vu32)_mm256_broadcastsi128_si256((__m128i)table); }
 INLINE vu32 shuffle_bytes(vu32 tables, vu32 indexes) {
     return (vu32)_mm256_shuffle_epi8((__m256i)tables, (__m256i)indexes);

@@ -41,6 +41,7 @@ INLINE float largest_lane(vf32 values) { return _mm512_reduce_max_ps(values); }
 
 /* LANES bytes, one to a lane. */
 INLINE vu32 load_bytes(const void *at) { return (vu32)_mm512_cvtepu8_epi32(_mm_loadu_si128(at)); }
+INLINE vi32 load_signed_bytes(const void *at) { return (vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128(at)); }
 /* The table in every sixteen bytes; and a look-up within each sixteen bytes. */
 INLINE vu32 repeat_table(byte_table table) { return (vu32)_mm512_broadcast_i32x4((__m128i)table); }
 INLINE vu32 shuffle_bytes(vu32 tables, vu32 indexes) {

@@ -12,6 +12,9 @@ INLINE void store_first(float *at, vf32 values, int count) {
 }
 
 INLINE vu32 load_bytes(const uint8_t *at) { return (vu32){at[0], at[1], at[2], at[3]}; }
+INLINE vi32 load_signed_bytes(const uint8_t *at) {
+    return (vi32)(splat_word(load_word(at)) << (vu32){24, 16, 8, 0}) >> 24;
+}
 INLINE vu32 repeat_table(byte_table table) { return (vu32)table; }
 
 INLINE vu32 look_up_pairs(const uint16_t *table, int size, vu32 pairs) {
