@@ -52,12 +52,16 @@ def plan(
     *,
     context: int | None,
     outputs: int = 1,
+    sequences: int = 1,
+    pool: int | None = None,
     profile: bool = False,
 ) -> Blueprint:
     request = PlanRequest(
         context=context or None,
         rows=machine.batch,
         outputs=outputs,
+        sequences=sequences,
+        pool=pool,
         gpu_layers=None if machine.gpu_layers == -1 else machine.gpu_layers,
         cpu_moe=machine.cpu_moe,
         **vars(streaming),

@@ -2,22 +2,24 @@
 
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from noria.engine.binding import ffi
 from noria.engine.loading import Engine
 from noria.engine.pages import PagedSequence
 from noria.engine.runtime import NARROW_ROWS, Logits, Span
 from noria.engine.sampling import Sampler, SamplingOptions, TokenProbability, log_probabilities, top_logits
 from noria.engine.scheduler import Job
-from noria.errors import NoriaError
+from noria.errors import NoriaError, UsageError
 from noria.text.reasoning import Piece
 from noria.text.reply import Reply
 from noria.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from noria.engine.drafting import Drafter
+    from noria.text.constraint import Constraint
 
 FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
 
@@ -32,6 +34,9 @@ class Request:
     logprobs: int | None = None  # how many likeliest tokens to list; None records no probabilities at all
     # Given the tokens that the output needs, a shorter prompt that leaves them room, or None.
     shorten: Callable[[int], Sequence[int] | None] | None = None
+    priority: int = 0
+    constraint: "Constraint | None" = None
+    shown: Collection[str] = ()  # control tokens that print their names
 
 
 class PromptTooLong(NoriaError):
@@ -67,6 +72,8 @@ class Generation(Job):
         super().__init__(sequence)
         self._context, self._n_logits = engine.context, engine.runtime.program.n_logits
         check_prompt(request.prompt, self._context, self._n_logits)
+        if request.constraint and request.ignore_eos:
+            raise UsageError("a constrained reply has to end, so it cannot go with ignore-eos")
         self._started_at = self._first_token_at = self._last_token_at = time.perf_counter()
         self.request, self._emit, self._drafter = request, emit, drafter
         self._end_tokens = tokenizer.end_tokens
@@ -74,11 +81,14 @@ class Generation(Job):
         # A GPU rounds wider steps differently, so there a longer draft could change the output.
         self._longest_draft = NARROW_ROWS - 1 if engine.blueprint.plan.gpu_device else self._context
         self._draft: list[int] = []
-        self.reply = Reply(tokenizer, request.prompt, request.stops)
+        self.reply = Reply(tokenizer, request.prompt, request.stops, request.shown)
+        self.priority = request.priority
+        self._constraint = request.constraint and request.constraint.fresh()
         self.output: list[int] = []
         self.probabilities: list[TokenProbability] = []
         self.finish_reason: FinishReason | None = None
         self.drafted = self.accepted = 0
+        self._has_begun = False  # its time in a queue is no part of the prefill
         self.reused = self._start_from(request.prompt)
         self._check_limits()
 
@@ -88,12 +98,22 @@ class Generation(Job):
             self._drafter.start(self._tokens)
         return self.sequence.sync(self._tokens)
 
+    @property
+    def known(self) -> Sequence[int]:
+        return self._tokens
+
+    def reuse(self, count: int) -> None:
+        if not self._has_begun:
+            self._started_at = self._first_token_at = self._last_token_at = time.perf_counter()
+        if not self.output:
+            self.reused = min(self.reused + count, len(self.sequence.tokens))
+
     def _tokens_left(self) -> int:
         room, limit = self._context - len(self._tokens), self.request.max_tokens
         return room if limit is None else min(room, limit - len(self.output))
 
     def next_span(self, max_rows: int, max_outputs: int) -> Span:
-        computed = len(self.sequence.tokens)
+        computed, self._has_begun = len(self.sequence.tokens), True
         pending = self._tokens[computed : computed + max_rows].tolist()
         self._draft = []
         if computed + len(pending) < len(self._tokens):
@@ -103,11 +123,11 @@ class Generation(Job):
             self._draft = self._drafter.propose(limit)
         return self.sequence.prepare(pending + self._draft, 1 + len(self._draft))
 
-    def absorb(self, span: Span, logits: Logits, first_row: int, seconds: float) -> None:
+    def absorb(self, span: Span, logits: Logits, first_row: int, seconds: float | None) -> None:
         if not span.outputs:
             return
         draft = self._draft
-        if self._drafter and self.output and len(span.tokens) == span.outputs:
+        if self._drafter and self.output and seconds is not None and len(span.tokens) == span.outputs:
             self._drafter.observe(len(draft), seconds)
         self.drafted += len(draft)
         for row in range(span.outputs):
@@ -126,7 +146,12 @@ class Generation(Job):
             self._check_limits()
 
     def _take(self, logits: Any) -> int:
-        token = self.sampler.sample(logits, self._tokens)
+        if self._constraint:
+            allowed = self._constraint.mask(ffi.buffer(logits, 4 * self._n_logits))
+            token = self.sampler.sample(ffi.from_buffer("float[]", allowed), self._tokens)
+            self._constraint.take(token)
+        else:
+            token = self.sampler.sample(logits, self._tokens)
         if self.request.logprobs is not None:
             self.probabilities.append(log_probabilities(logits, self._n_logits, token, self.request.logprobs))
         if self._drafter:

@@ -67,7 +67,7 @@ class Engine:
         self.blueprint = blueprint
         self.context = blueprint.plan.context
         self.runtime = Runtime(blueprint.plan.program, blueprint.settings, control)
-        self.pool = PagePool(blueprint.settings.max_pages)
+        self.pool = PagePool(blueprint.settings.max_pages, self.runtime.copy_page)
         self.scheduler = Scheduler(self.runtime)
 
     def new_sequence(self) -> PagedSequence:

@@ -1,7 +1,7 @@
 """Who holds which page of state. The native library holds the bytes."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from noria.engine.program import PAGE_POSITIONS
 from noria.engine.runtime import Span
@@ -17,24 +17,43 @@ def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-class PagePool:
-    """Hands out used pages before fresh ones, because a page's memory is committed at its first use."""
+class PoolFull(NoriaError):
+    """Every page is held by a sequence."""
 
-    def __init__(self, capacity: int) -> None:
+
+class PagePool:
+    """Counts each page's holders. Used pages go out before fresh ones, whose memory is not yet committed."""
+
+    def __init__(self, capacity: int, copy: Callable[[int, int], None]) -> None:
         self.capacity = capacity
-        self.committed = 0
+        self.ample = capacity  # once this many are committed, cached pages go before fresh ones too
+        self.copy = copy  # from one page to another
+        self.reclaim: Callable[[], bool] = lambda: False  # lets go of one cached page, if there is one
+        self.holders: list[int] = []  # of each committed page
         self._free: list[int] = []
 
+    @property
+    def held(self) -> int:
+        return len(self.holders) - len(self._free)
+
     def take(self) -> int:
+        while not self._free and len(self.holders) >= self.ample and self.reclaim():
+            pass
         if self._free:
-            return heapq.heappop(self._free)
-        if self.committed == self.capacity:
-            raise NoriaError(f"all {self.capacity * PAGE_POSITIONS} positions of the context are in use")
-        self.committed += 1
-        return self.committed - 1
+            return self.share(heapq.heappop(self._free))
+        if len(self.holders) == self.capacity:
+            raise PoolFull(f"all {self.capacity * PAGE_POSITIONS} positions of the context are in use")
+        self.holders.append(1)
+        return len(self.holders) - 1
+
+    def share(self, page: int) -> int:
+        self.holders[page] += 1
+        return page
 
     def give_back(self, page: int) -> None:
-        heapq.heappush(self._free, page)
+        self.holders[page] -= 1
+        if not self.holders[page]:
+            heapq.heappush(self._free, page)
 
 
 class PagedSequence:
@@ -48,12 +67,27 @@ class PagedSequence:
         self.pool = pool
         self.tokens: list[int] = []
         self.pages: list[int] = []
+        self.own_from = 0  # other holders of its pages may read, or write, the positions before this one
 
     def prepare(self, tokens: Sequence[int], outputs: int) -> Span:
         position = len(self.tokens)
+        if position < self.own_from:
+            self._unshare(position)
         while len(self.pages) * PAGE_POSITIONS < position + len(tokens):
             self.pages.append(self.pool.take())
         return Span(tokens, position, self.pages, outputs)
+
+    def _unshare(self, position: int) -> None:
+        """Copy on write. The sequence that began a page appends to it in place, since others read only its start."""
+        index, offset = divmod(position, PAGE_POSITIONS)
+        if offset and self.pool.holders[shared := self.pages[index]] > 1:
+            own = self.pool.take()
+            try:
+                self.pool.copy(shared, own)
+                self.pages[index], own = own, shared
+            finally:
+                self.pool.give_back(own)
+        self.own_from = position
 
     def commit(self, span: Span) -> None:
         self.tokens += span.tokens

@@ -27,6 +27,8 @@ class PlanRequest:
     context: int | None = None
     rows: int | None = None  # of one step
     outputs: int = 1  # rows of logits in one step
+    sequences: int = 1  # in one step
+    pool: int | None = None  # the positions that all sequences and cached prefixes share
     stream_experts: str = "auto"  # or "on" or "off"
     expert_cache: int | None = None
     gpu_expert_cache: int | None = None
@@ -67,6 +69,8 @@ class MemoryPlan:
     context: int
     rows: int
     outputs: int
+    sequences: int
+    pool: int  # positions; at least one window
     host: Budget
     gpu: Budget | None
     gpu_device: devices.Gpu | None
@@ -83,7 +87,8 @@ class MemoryPlan:
             settings,
             max_rows=self.rows,
             max_outputs=self.outputs,
-            max_pages=pages_for(self.context),
+            max_sequences=self.sequences,
+            max_pages=pages_for(self.pool),
             gpu_plugin=self.gpu_device.plugin if self.gpu_device else None,
             gpu_index=self.gpu_device.index if self.gpu_device else 0,
             expert_cache_bytes=self.host.expert_cache,
@@ -93,6 +98,8 @@ class MemoryPlan:
     def describe(self) -> dict[str, str]:
         """Labelled lines for people."""
         lines = {"window": f"{self.context} tokens, up to {self.rows} a step", "host memory": str(self.host)}
+        if self.sequences > 1 or self.pool > self.context:
+            lines["pool"] = f"{self.pool} tokens for up to {self.sequences} requests at once"
         if self.gpu:
             lines["GPU memory"] = str(self.gpu)
         if self.program.experts_ops:
@@ -172,6 +179,7 @@ class _Planner:
     def __init__(self, program: Program, request: PlanRequest, gpu: devices.Gpu | None, host_limit: int) -> None:
         self.program, self.request, self.gpu_device = program, request, gpu
         self.trained_context = program.context_length or SHORTEST_DEFAULT_CONTEXT
+        self.trained_context = min(self.trained_context, request.pool or self.trained_context)
         # The interpreter, the libraries and a tokenizer, which grows with the vocabulary; a GPU's driver.
         runtime = 96 * MIB + 1024 * program.n_logits + (512 * MIB if gpu else 0)
         runtime += 64 * MIB if program.vocabulary else 0  # MPI
@@ -190,7 +198,7 @@ class _Planner:
 
     @property
     def least_context(self) -> int:
-        return self.request.context or min(self.trained_context, SHORTEST_DEFAULT_CONTEXT)
+        return self.request.pool or self.request.context or min(self.trained_context, SHORTEST_DEFAULT_CONTEXT)
 
     def fits(self, memory: _Memory) -> bool:
         return memory.budget(self.least_context, self.request.rows or FEWEST_DEFAULT_ROWS).spare >= 0
@@ -228,6 +236,18 @@ class _Planner:
             context = min(context, self.least_context if is_soft else max(longest, PAGE_POSITIONS))
         return context
 
+    def _pool(self, context: int, rows: int) -> int:
+        """A window for each sequence, as far as that takes half the spare memory, or an eighth of an expert cache."""
+        if self.request.pool:
+            return self.request.pool
+        extra = (self.request.sequences - 1) * context
+        for memory in self.memories:
+            if memory.needs.page_bytes:
+                share = 8 if memory.cached and not memory.asked_cache else 2
+                pages = max(memory.budget(context, rows).spare, 0) // share // memory.needs.page_bytes
+                extra = min(extra, pages * PAGE_POSITIONS)
+        return context + extra
+
     def _check(self, host: Budget, gpu: Budget | None, context: int, notices: list[str]) -> None:
         for memory, option in zip(self.memories, ("--expert-cache", "--gpu-expert-cache"), strict=False):
             if memory.asked_cache and memory.asked_cache < memory.least_cache:
@@ -254,7 +274,8 @@ class _Planner:
         rows = self._rows()
         context = self._context(rows)
         rows = min(rows, context)
-        budgets = [memory.filled_budget(context, rows) for memory in self.memories]
+        pool = self._pool(context, rows)
+        budgets = [memory.filled_budget(pool, rows) for memory in self.memories]
         host, gpu = budgets[0], budgets[1] if self.gpu else None
         self._check(host, gpu, context, notices)
         shares = [b.expert_cache / m.full_cache for m, b in zip(self.memories, budgets, strict=True) if m.cached]
@@ -263,6 +284,8 @@ class _Planner:
             context=context,
             rows=rows,
             outputs=min(self.request.outputs, rows),
+            sequences=self.request.sequences,
+            pool=pool,
             host=host,
             gpu=gpu,
             gpu_device=self.gpu_device,
@@ -285,6 +308,8 @@ def plan_memory(program: Program, request: PlanRequest, gpu: devices.Gpu | None 
         raise UsageError("an expert cache cannot be given with --stream-experts off")
     if 0 in (*caches, request.memory):
         raise UsageError("--memory and the expert caches cannot be 0")
+    if request.pool and request.pool < (request.context or 0):
+        raise UsageError(f"--pool must hold one window at least, and {request.pool} is less than {request.context}")
     notices = []
     if not program.experts_ops and (request.stream_experts == "on" or any(caches)):
         notices.append("the model has no experts to stream")

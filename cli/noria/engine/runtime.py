@@ -264,6 +264,9 @@ class Runtime:
             raise NoriaError(f"a slot has {self.slot_bytes} bytes, not {len(source)}")
         call(lib.noria_model_write_slot, self._model, slot, source)
 
+    def copy_page(self, source: int, target: int) -> None:
+        self.write_page(target, self.read_page(source))
+
     def follow(self) -> None:
         """On a rank after the first: take part in rank 0's calls until it closes the model."""
         call(lib.noria_model_follow, self._model)

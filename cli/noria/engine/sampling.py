@@ -5,7 +5,7 @@ import os
 import re
 from array import array
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from noria.engine.binding import call, ffi, lib
@@ -58,6 +58,10 @@ class SamplingOptions:
                 raise UsageError(f"{name.replace('_', '-')} must be {kind} from {low} to {high}, not {value!r}")
         if any(math.isnan(bias) for _, bias in self.logit_bias):
             raise UsageError("a logit bias is not a number")
+
+    def varied(self, number: int) -> "SamplingOptions":
+        """For another reply to the same prompt: a fixed seed is raised by `number`."""
+        return self if self.seed is None or self.seed in _RANDOM_SEEDS else replace(self, seed=self.seed + number)
 
     @classmethod
     def resolve(cls, metadata: Mapping[str, Any], **given: Any) -> "SamplingOptions":

@@ -32,7 +32,7 @@ class Scoring(Job):
         end = min(start + min(max_rows, max_outputs), len(self.tokens) - 1)
         return self.sequence.prepare(self.tokens[start:end], end - start)
 
-    def absorb(self, span: Span, logits: Logits, first_row: int, seconds: float) -> None:
+    def absorb(self, span: Span, logits: Logits, first_row: int, seconds: float | None) -> None:
         following = self.tokens[span.position + 1 : span.position + 1 + span.outputs]
         for row, token in enumerate(following, first_row):
             self.logprobs.append(log_probabilities(logits[row], logits.width, token).logprob)

@@ -56,7 +56,7 @@ class Job:
             return self.group.share(message)
 
     def next_order(self) -> Any:
-        """For a follower: the context and outputs to plan for, or None once rank 0 is done."""
+        """For a follower: the limits to plan for, or None once rank 0 is done."""
         return self._share(None)[0]
 
     def note_loaded(self, runtime: Runtime) -> None:
@@ -75,12 +75,12 @@ class Job:
         if not self.group:
             return draw(request, notify)
         if self.group.rank == 0:
-            self._share({"context": request.context, "outputs": request.outputs})
+            self._share({name: getattr(request, name) for name in ("context", "outputs", "sequences", "pool")})
         notices: list[str] = []
         blueprint = draw(request, notices.append)
         plan = blueprint.plan
-        own = [_identity(blueprint), str(blueprint.file.paths[0]), plan.context, plan.rows, notices]
-        identities, paths, contexts, rows, told = zip(*self._share(own), strict=True)
+        own = [_identity(blueprint), str(blueprint.file.paths[0]), plan.context, plan.rows, plan.pool, notices]
+        identities, paths, contexts, rows, pools, told = zip(*self._share(own), strict=True)
         if self.group.rank == 0:
             for rank, identity in enumerate(identities):
                 if identity != identities[0]:
@@ -88,8 +88,8 @@ class Job:
                 for notice in told[rank]:
                     if rank == 0 or notice not in notices:
                         notify(f"rank {rank}: {notice}" if rank else notice)
-        if (plan.context, plan.rows) != (min(contexts), min(rows)):
-            blueprint = draw(replace(request, context=min(contexts), rows=min(rows)), lambda _: None)
+        if (plan.context, plan.rows, plan.pool) != (min(contexts), min(rows), min(pools)):
+            blueprint = draw(replace(request, context=min(contexts), rows=min(rows), pool=min(pools)), lambda _: None)
         # This also keeps a rank from loading while another still looks at the free memory.
         vendor, *other_vendors = set(self._share(_summing_vendor(blueprint.plan)))
         nccl = os.environ.get("NORIA_NCCL_LIBRARY", NCCL_LIBRARIES[vendor]) if vendor and not other_vendors else None

@@ -13,9 +13,12 @@ _PROMPT_TAIL = 16  # tokens; enough to hold any tag that opens reasoning
 class Reply:
     """Whole characters only, cut before the earliest stop string, and labelled as reasoning or answer."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), stops: Iterable[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int] = (), stops: Iterable[str] = (), shown: Iterable[str] = ()
+    ) -> None:
         vocabulary = tokenizer.vocabulary
         self._tokenizer = tokenizer
+        self._shown = {vocabulary.controls.get(name) for name in shown}  # control tokens that print their names
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopStrings(stops)
         # Control tokens print nothing, so a stop string that names one is matched by id.
@@ -31,7 +34,7 @@ class Reply:
         if self.stopped or token in self._stop_tokens:
             self.stopped = True
             return []
-        data = self._tokenizer.piece(token)
+        data = self._tokenizer.piece(token, show_control=token in self._shown)
         if self._drops_space:
             data, self._drops_space = data.removeprefix(b" "), False
         pieces = self._splitter.push(self._stops.push(self._utf8.decode(data)))

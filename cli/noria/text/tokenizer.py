@@ -65,6 +65,10 @@ class Tokenizer:
             ids.insert(0, self.bos)
         return ids
 
+    def encode_plain(self, text: str) -> list[int]:
+        """For text in the middle of a reply: nothing is put before it, and no special token is looked for."""
+        return self._encode_plain(["", text])[1]
+
     def guard(self, text: str) -> str:
         """Mark text so that it forms no turn marker, alone or joined to whatever follows it."""
         check_text(text)
