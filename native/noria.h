@@ -20,6 +20,7 @@ enum {
     NORIA_MAX_PARTS = 3,       /* matrices in one matmul */
     NORIA_MAX_USED_EXPERTS = 32,
     NORIA_MAX_HEAD_SIZE = 512,
+    NORIA_MAX_EXPERT_GROUPS = 32,
     NORIA_LOOSE_ROWS = 32, /* the positions that a slot of fixed state can take back */
     NORIA_MAX_DELTA_SIZE = 256,
     NORIA_MAX_RANKS = 64
@@ -75,10 +76,11 @@ typedef struct {
     const char *name;
     int32_t file; /* an index into the program's files, or NORIA_NONE for `values` */
     uint64_t offset;
-    const float *values; /* copied at load */
+    const void *values; /* copied at load */
     uint32_t type;
     int32_t columns, rows, experts;
-    uint64_t row_stride; /* in the file, where the weight is some columns of a wider matrix; otherwise 0 */
+    uint64_t row_stride;    /* in the file, where the weight is some columns of a wider matrix; otherwise 0 */
+    uint64_t expert_stride; /* in the file, where each matrix is some rows of a taller one; otherwise 0 */
 } noria_weight;
 
 /* `width` 32-bit values for each row of the step, or for each row that wants logits. */
@@ -109,7 +111,13 @@ typedef struct {
     float epsilon;
 } noria_norm;
 
-typedef enum { NORIA_NO_GATE, NORIA_SILU, NORIA_GELU /* the tanh form */ } noria_gate;
+/* How a gate g and its partner u combine. A positive `limit` first caps g, and holds u within it on both sides. */
+typedef enum {
+    NORIA_NO_GATE,
+    NORIA_SILU,        /* silu(g) * u */
+    NORIA_GELU,        /* gelu(g) * u, in the tanh form */
+    NORIA_SHIFTED_SILU /* g * sigmoid(1.702 g) * (u + 1) */
+} noria_gate;
 typedef enum { NORIA_ROPE_PAIRS /* 2i with 2i+1 */, NORIA_ROPE_HALVES /* i with i+n */ } noria_rope_style;
 
 /* output = scale * table[token - first_token], or zeros for a token that the table does not hold. */
@@ -119,13 +127,16 @@ typedef struct {
     int32_t first_token;
 } noria_embed;
 
-/* With x = norm(input) and y[i] = weights[i] x + biases[i], the result is the y[i] side by side,
- * or gate(y[0]) * y[1]. output = scale * result, added to what is there if `accumulate`. */
+/* With x = norm(input) and y[i] = factors[i] * weights[i] x + biases[i], the result is the y[i] side
+ * by side, or gate(y[0], y[1]). output = scale * result, added to what is there if `accumulate`.
+ * A factor is a vector of one value. */
 typedef struct {
     noria_norm norm;
-    int32_t n_parts, weights[NORIA_MAX_PARTS], biases[NORIA_MAX_PARTS];
+    int32_t n_parts, weights[NORIA_MAX_PARTS], biases[NORIA_MAX_PARTS], factors[NORIA_MAX_PARTS];
     noria_gate gate;
-    float scale;
+    float limit, scale;
+    int32_t
+        routing; /* or NORIA_NONE: a routing to one expert, whose share also scales its row; excludes gate and biases */
     bool accumulate;
 } noria_matmul;
 
@@ -153,24 +164,35 @@ typedef struct {
     bool gated;      /* each query is followed by as many values, whose sigmoids multiply the head's output */
 } noria_attention;
 
-/* Picks the `used` largest of softmax(router norm(input)); ties go to the lower index. The output
- * holds their int32 indexes in ascending order, then their shares, which sum to 1 if `normalize`. */
+typedef enum { NORIA_SOFTMAX, NORIA_SIGMOID, NORIA_SQRT_SOFTPLUS } noria_scoring;
+
+/* With scores = scoring(router norm(input) + bias), picks the `used` largest of scores + selection_bias; ties go to
+ * the lower index. The output holds their int32 indexes in ascending order, then their scores as shares, which sum
+ * to 1 if `normalize`. */
 typedef struct {
     noria_norm norm;
-    int32_t router, used;
+    int32_t router, bias, selection_bias, used;
+    noria_scoring scoring;
     bool normalize;
+    /* The experts lie in equal groups. Only the best `used_groups` are picked from, each judged by the sum of its
+     * `judged_by` (1 or 2) largest. */
+    int32_t groups, used_groups, judged_by;
+    /* Or the token decides: a vector whose bits are `used` int32 indexes for each token, taken modulo the experts. */
+    int32_t table;
 } noria_route;
 
 /* With x = norm(input), for each routed expert in ascending order:
- * output += scale * share * down (activation(gate x) * up x). Input and output may be one buffer.
+ * output += scale * share * down activation(gate x, up x). Input and output may be one buffer.
  * The stacks hold the experts from `first_expert` on; routed experts that they do not hold are skipped. */
 typedef struct {
     noria_norm norm;
     int32_t routing;   /* the buffer that a route wrote */
     int32_t lookahead; /* a guess at the next experts operation's routing, or NORIA_NONE */
     int32_t gate, up, down;
+    /* As in a matmul, for the three in turn. Each vector covers all of the router's experts. */
+    int32_t biases[NORIA_MAX_PARTS], factors[NORIA_MAX_PARTS];
     noria_gate activation;
-    float scale;
+    float limit, scale;
     int32_t first_expert;
     bool replace; /* the sum starts from zero instead of from the output */
 } noria_experts;

@@ -16,10 +16,15 @@ int op_reads(const noria_op *op, int32_t out[MAX_OP_READS]) {
     switch (op->kind) {
         case NORIA_OP_EMBED:
             return 0;
-        case NORIA_OP_MATMUL:
-            return keep_present((int32_t[]){op->input, op->matmul.accumulate ? op->output : NORIA_NONE}, 2, out);
-        case NORIA_OP_EXPERTS:
-            return keep_present((int32_t[]){op->input, op->output, op->experts.routing, op->experts.lookahead}, 4, out);
+        case NORIA_OP_MATMUL: {
+            const noria_matmul *m = &op->matmul;
+            return keep_present((int32_t[]){op->input, m->accumulate ? op->output : NORIA_NONE, m->routing}, 3, out);
+        }
+        case NORIA_OP_EXPERTS: {
+            const noria_experts *e = &op->experts;
+            int32_t sum = e->replace ? NORIA_NONE : op->output;
+            return keep_present((int32_t[]){op->input, sum, e->routing, e->lookahead}, 4, out);
+        }
         case NORIA_OP_BLEND:
             return keep_present((int32_t[]){op->input, op->blend.keep ? op->output : NORIA_NONE, op->blend.factors}, 3,
                                 out);
@@ -39,6 +44,7 @@ int op_weights(const noria_op *op, int32_t out[MAX_OP_WEIGHTS]) {
             const noria_matmul *m = &op->matmul;
             int count = keep_present(&m->norm.weight, 1, out);
             count += keep_present(m->weights, m->n_parts, out + count);
+            count += keep_present(m->factors, m->n_parts, out + count);
             return count + keep_present(m->biases, m->n_parts, out + count);
         }
         case NORIA_OP_ATTENTION: {
@@ -47,11 +53,15 @@ int op_weights(const noria_op *op, int32_t out[MAX_OP_WEIGHTS]) {
                              a->sinks};
             return keep_present(all, sizeof all / sizeof *all, out);
         }
-        case NORIA_OP_ROUTE:
-            return keep_present((int32_t[]){op->route.norm.weight, op->route.router}, 2, out);
+        case NORIA_OP_ROUTE: {
+            const noria_route *r = &op->route;
+            return keep_present((int32_t[]){r->norm.weight, r->router, r->bias, r->selection_bias, r->table}, 5, out);
+        }
         case NORIA_OP_EXPERTS: {
             const noria_experts *e = &op->experts;
-            return keep_present((int32_t[]){e->norm.weight, e->gate, e->up, e->down}, 4, out);
+            int count = keep_present((int32_t[]){e->norm.weight, e->gate, e->up, e->down}, 4, out);
+            count += keep_present(e->factors, NORIA_MAX_PARTS, out + count);
+            return count + keep_present(e->biases, NORIA_MAX_PARTS, out + count);
         }
         case NORIA_OP_BLEND:
             return keep_present((int32_t[]){op->blend.norm.weight, op->blend.bias}, 2, out);

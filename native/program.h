@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-enum { N_PLACES = 2, MAX_OP_READS = 4, MAX_OP_WEIGHTS = 2 * NORIA_MAX_PARTS + 1 };
+enum { N_PLACES = 2, MAX_OP_READS = 4, MAX_OP_WEIGHTS = 3 * NORIA_MAX_PARTS + 1 };
 
 /* Checks everything but the weights' places in their files, which the store checks. */
 noria_status program_validate(const noria_program *program, noria_error *error);
@@ -22,6 +22,10 @@ int op_weights(const noria_op *op, int32_t out[MAX_OP_WEIGHTS]);
 /* The experts that a routing buffer names for each row. */
 static inline int32_t routed_experts(const noria_program *program, int32_t buffer) {
     return program->buffers[buffer].width / 2;
+}
+
+static inline bool is_stack_of(const noria_experts *e, int32_t weight) {
+    return weight == e->gate || weight == e->up || weight == e->down;
 }
 
 /* Tokens below this have a row in every embedding table. */

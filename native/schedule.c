@@ -39,7 +39,7 @@ static noria_status trace_weights(const noria_program *p, const segment *s, sche
     for (const noria_op *op = p->ops + s->first_op; op < p->ops + s->end_op; op++) {
         int32_t weights[MAX_OP_WEIGHTS];
         for (int i = 0, count = op_weights(op, weights); i < count; i++) {
-            bool streamed_here = s->streamed && weights[i] != op->experts.norm.weight;
+            bool streamed_here = s->streamed && is_stack_of(&op->experts, weights[i]);
             if (plan->streamed[weights[i]] && !streamed_here)
                 return fail(error, "tensor %s cannot be both streamed and resident", p->weights[weights[i]].name);
             plan->uses[weights[i]].on[s->place] = true;
@@ -61,7 +61,7 @@ static void trace_buffers(const noria_program *p, int32_t index, buffer_origin *
             if (!origin->present[s->place]) plan->transfers[s->end_transfer++] = reads[i];
             origin->present[s->place] = true;
         }
-        plan->carried[op->output] |= op->summed;
+        plan->carried[op->output] |= op->summed || s->streamed;
         origins[op->output] = (buffer_origin){.segment = index};
         origins[op->output].present[s->place] = true;
     }

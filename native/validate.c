@@ -47,13 +47,15 @@ static noria_status check_weight(const noria_program *p, const noria_weight *w, 
         return fail(error, "tensor %s has rows of %d values, which is not a whole number of blocks of %d", w->name,
                     w->columns, block_values(w->type));
     if (w->file == NORIA_NONE)
-        return w->values && w->type == TYPE_F32 ? NORIA_OK
-                                                : fail(error, "tensor %s has neither a file nor F32 values", w->name);
+        return w->values && !w->expert_stride ? NORIA_OK
+                                              : fail(error, "tensor %s has neither a file nor values", w->name);
     if (!indexes(w->file, p->n_files)) return fail(error, "tensor %s is in a file that is not listed", w->name);
     if (w->row_stride &&
         (w->experts > 1 || !within((int64_t)w->row_stride, (int64_t)row_bytes(w->type, w->columns), INT32_MAX)))
         return fail(error, "tensor %s has an impossible row stride", w->name);
-    if (!w->row_stride && w->offset % (w->type == TYPE_F32 ? 4 : 2))
+    if (w->expert_stride && (w->row_stride || !within((int64_t)w->expert_stride, (int64_t)matrix_bytes(w), 1LL << 46)))
+        return fail(error, "tensor %s has an impossible stride between experts", w->name);
+    if (!w->row_stride && (w->offset | w->expert_stride) % (w->type == TYPE_F32 ? 4 : 2))
         return fail(error, "tensor %s is not aligned in its file", w->name);
     return NORIA_OK;
 }
@@ -134,6 +136,19 @@ static noria_status expect_finite(checker *c, float scale) {
     return NORIA_OK;
 }
 
+static noria_status expect_gate(checker *c, noria_gate gate, float limit) {
+    REQUIRE(c, within(gate, NORIA_NO_GATE, NORIA_SHIFTED_SILU), "has an unknown gate");
+    REQUIRE(c, limit >= 0, "has a gate with the limit %g", limit);
+    return NORIA_OK;
+}
+
+static noria_status expect_routing(checker *c, const noria_op *op, int32_t buffer) {
+    REQUIRE(c, indexes(buffer, c->program->n_buffers) && c->contents[buffer] > 0, "needs a buffer that a route wrote");
+    REQUIRE(c, buffer_of(c, buffer)->outputs_only == buffer_of(c, op->input)->outputs_only,
+            "has a routing for other rows than its input's");
+    return NORIA_OK;
+}
+
 static noria_status check_embed(checker *c, const noria_op *op) {
     REQUIRE(c, !buffer_of(c, op->output)->outputs_only, "embeds into a buffer of outputs");
     TRY(expect_shape(c, op->embed.table, buffer_of(c, op->output)->width, ANY, 1));
@@ -146,7 +161,7 @@ static noria_status check_matmul(checker *c, const noria_op *op) {
     const noria_matmul *m = &op->matmul;
     int32_t columns = buffer_of(c, op->input)->width, output = buffer_of(c, op->output)->width;
     bool gated = m->gate != NORIA_NO_GATE;
-    REQUIRE(c, within(m->gate, NORIA_NO_GATE, NORIA_GELU), "has an unknown gate");
+    TRY(expect_gate(c, m->gate, m->limit));
     REQUIRE(c, gated ? m->n_parts == 2 : within(m->n_parts, 1, NORIA_MAX_PARTS), "has %d matrices", m->n_parts);
     TRY(expect_norm(c, m->norm, columns));
     int64_t width = 0;
@@ -154,11 +169,17 @@ static noria_status check_matmul(checker *c, const noria_op *op) {
         TRY(expect_shape(c, m->weights[i], columns, gated || m->n_parts == 1 ? output : ANY, 1));
         int32_t rows = weight_of(c, m->weights[i])->rows;
         TRY(expect_optional_vector(c, m->biases[i], rows));
+        TRY(expect_optional_vector(c, m->factors[i], 1));
         width += rows;
     }
     if (!gated && width != output)
         return fail(c->error, "tensor %s and its neighbours have %lld rows where the model needs %d",
                     weight_of(c, m->weights[0])->name, (long long)width, output);
+    if (m->routing != NORIA_NONE) {
+        REQUIRE(c, m->n_parts == 1 && m->biases[0] == NORIA_NONE, "weighs more than one plain matrix by a routing");
+        TRY(expect_routing(c, op, m->routing));
+        TRY(expect_width(c, m->routing, 2));
+    }
     return expect_finite(c, m->scale);
 }
 
@@ -211,14 +232,24 @@ static noria_status check_route(checker *c, const noria_op *op) {
     if (!within(r->used, 1, NORIA_MAX_USED_EXPERTS) || r->used > router->rows || router->rows > MAX_EXPERTS)
         return fail(c->error, "tensor %s cannot route to %d of %d experts (at most %d are supported)", router->name,
                     r->used, router->rows, NORIA_MAX_USED_EXPERTS);
+    REQUIRE(c, within(r->scoring, NORIA_SOFTMAX, NORIA_SQRT_SOFTPLUS), "has an unknown scoring");
+    TRY(expect_optional_vector(c, r->bias, router->rows));
+    TRY(expect_optional_vector(c, r->selection_bias, router->rows));
+    TRY(expect_optional_vector(c, r->table, ANY));
+    REQUIRE(c, r->table == NORIA_NONE || weight_of(c, r->table)->columns % r->used == 0, "has a ragged table");
+    if (!within(r->groups, 1, NORIA_MAX_EXPERT_GROUPS) || router->rows % r->groups ||
+        !within(r->used_groups, 1, r->groups) || r->used > router->rows / r->groups * r->used_groups ||
+        !within(r->judged_by, 1, router->rows > r->groups ? 2 : 1))
+        return fail(c->error, "tensor %s cannot route to %d of %d experts within %d of %d groups", router->name,
+                    r->used, router->rows, r->used_groups, r->groups);
     return expect_width(c, op->output, 2 * r->used);
 }
 
-static noria_status expect_routing(checker *c, const noria_op *op, int32_t buffer) {
-    REQUIRE(c, indexes(buffer, c->program->n_buffers) && c->contents[buffer] > 0, "needs a buffer that a route wrote");
-    REQUIRE(c, buffer_of(c, buffer)->outputs_only == buffer_of(c, op->input)->outputs_only,
-            "has a routing for other rows than its input's");
-    return NORIA_OK;
+/* A shared expert may add to the output before the sum. */
+static bool is_summed_later(const checker *c, const noria_op *op) {
+    for (const noria_op *later = op; later < c->program->ops + c->program->n_ops; later++)
+        if (later->summed) return later->output == op->output;
+    return false;
 }
 
 static noria_status check_experts(checker *c, const noria_op *op) {
@@ -226,13 +257,19 @@ static noria_status check_experts(checker *c, const noria_op *op) {
     int32_t columns = buffer_of(c, op->input)->width;
     TRY(expect_routing(c, op, e->routing));
     if (e->lookahead != NORIA_NONE) TRY(expect_routing(c, op, e->lookahead));
-    REQUIRE(c, within(e->activation, NORIA_SILU, NORIA_GELU), "has an unknown activation");
+    REQUIRE(c, e->activation != NORIA_NO_GATE, "has no activation");
+    TRY(expect_gate(c, e->activation, e->limit));
     TRY(expect_norm(c, e->norm, columns));
-    TRY(expect_shape(c, e->gate, columns, ANY, op->summed ? ANY : c->contents[e->routing]));
+    TRY(expect_shape(c, e->gate, columns, ANY, is_summed_later(c, op) ? ANY : c->contents[e->routing]));
     int32_t hidden = weight_of(c, e->gate)->rows, experts = weight_of(c, e->gate)->experts;
     REQUIRE(c, within(e->first_expert, 0, c->contents[e->routing] - experts), "holds experts that its router lacks");
     TRY(expect_shape(c, e->up, columns, hidden, experts));
     TRY(expect_shape(c, e->down, hidden, buffer_of(c, op->output)->width, experts));
+    for (int32_t i = 0, routed = c->contents[e->routing]; i < NORIA_MAX_PARTS; i++) {
+        int64_t values = (int64_t)routed * (i < 2 ? hidden : weight_of(c, e->down)->rows);
+        TRY(expect_optional_vector(c, e->biases[i], values > MAX_DIMENSION ? 0 : (int32_t)values));
+        TRY(expect_optional_vector(c, e->factors[i], routed));
+    }
     return expect_finite(c, e->scale);
 }
 
@@ -354,7 +391,8 @@ static noria_status check_buffers(checker *c, const noria_op *op) {
     REQUIRE(c, c->contents[op->input] == VALUES, "computes with a routing");
     REQUIRE(c, buffer_of(c, op->input)->outputs_only == buffer_of(c, op->output)->outputs_only,
             "mixes a buffer of rows with a buffer of outputs");
-    bool adds = op->kind == NORIA_OP_EXPERTS || (op->kind == NORIA_OP_MATMUL && op->matmul.accumulate);
+    bool adds = (op->kind == NORIA_OP_EXPERTS && !op->experts.replace) ||
+                (op->kind == NORIA_OP_MATMUL && op->matmul.accumulate);
     REQUIRE(c, !adds || c->contents[op->output] == VALUES, "adds to buffer %d, which holds no values", op->output);
     return NORIA_OK;
 }

@@ -28,11 +28,24 @@ struct weight_store {
     bool loading, fits_in_memory;
 };
 
+/* A weight lies in its file as equal runs of bytes. */
+typedef struct {
+    size_t count, width, stride;
+} file_runs;
+
+static file_runs runs_of(const noria_weight *w) {
+    if (w->row_stride) return (file_runs){(size_t)w->rows, row_bytes(w->type, w->columns), w->row_stride};
+    if (w->expert_stride) return (file_runs){(size_t)w->experts, matrix_bytes(w), w->expert_stride};
+    return (file_runs){1, weight_bytes(w), weight_bytes(w)};
+}
+
+static size_t extent_of(file_runs runs) { return (runs.count - 1) * runs.stride + runs.width; }
+
 static noria_status check_placement(const weight_store *store, const noria_weight *w, noria_error *error) {
     if (w->file == NORIA_NONE) return NORIA_OK;
     const weight_file *file = &store->files[w->file];
     uint64_t size = (uint64_t)file->at_open.st_size;
-    uint64_t extent = w->row_stride ? (w->rows - 1) * w->row_stride + row_bytes(w->type, w->columns) : weight_bytes(w);
+    uint64_t extent = extent_of(runs_of(w));
     if (w->offset <= size && extent <= size - w->offset) return NORIA_OK;
     return fail(error, "tensor %s lies past the end of %s; the file is cut short", w->name, file->path);
 }
@@ -104,14 +117,16 @@ static noria_status map_weight(weight_store *store, int32_t weight, const char *
     weight_file *file = &store->files[w->file];
     TRY(file_map(file, data, error));
     *data += w->offset;
-    size_t size = weight_bytes(w);
     /* A step touches a few rows of a table, and reading ahead in a model beyond memory evicts itself. */
     bool populate = store->settings->lock_memory || (store->plan->uses[weight].whole && store->fits_in_memory);
-    if (!populate) return report_loaded(store, size);
-    for (size_t done = 0; done < size; done += LOAD_PIECE_BYTES) {
-        if (!os_populate(*data + done, next_piece(size - done)))
-            return fail(error, "cannot read tensor %s from %s", w->name, file->path);
-        TRY(report_loaded(store, next_piece(size - done)));
+    if (!populate) return report_loaded(store, weight_bytes(w));
+    file_runs runs = runs_of(w);
+    for (size_t run = 0; run < runs.count; run++) {
+        for (size_t done = 0; done < runs.width; done += LOAD_PIECE_BYTES) {
+            if (!os_populate(*data + run * runs.stride + done, next_piece(runs.width - done)))
+                return fail(error, "cannot read tensor %s from %s", w->name, file->path);
+            TRY(report_loaded(store, next_piece(runs.width - done)));
+        }
     }
     return NORIA_OK;
 }
@@ -135,22 +150,22 @@ static noria_status copy_weight(weight_store *store, int32_t weight, const char 
     return NORIA_OK;
 }
 
-/* Bytes [offset, offset + size) of a weight whose rows lie apart in the file. */
+/* Bytes [offset, offset + size) of a weight whose rows or experts lie apart in the file. */
 static noria_status gather_rows(weight_store *store, const noria_weight *w, size_t offset, size_t size, char *out,
                                 bool cached, noria_error *error) {
-    size_t width = row_bytes(w->type, w->columns), end = offset + size;
-    size_t piece_rows = GATHER_BYTES / w->row_stride + 1;
-    char *piece = aligned_alloc(STAGING_ALIGNMENT, align_up(piece_rows * w->row_stride) + 2 * STAGING_ALIGNMENT);
+    size_t width = runs_of(w).width, stride = runs_of(w).stride, end = offset + size;
+    size_t piece_rows = GATHER_BYTES / stride + 1;
+    char *piece = aligned_alloc(STAGING_ALIGNMENT, align_up((piece_rows - 1) * stride + width) + 2 * STAGING_ALIGNMENT);
     noria_status status = piece ? NORIA_OK : out_of_memory(error);
     for (size_t at = offset; at < end && status == NORIA_OK;) {
         size_t stop = (at / width + piece_rows) * width < end ? (at / width + piece_rows) * width : end;
-        uint64_t start = align_down(w->offset + at / width * w->row_stride);
-        uint64_t last = w->offset + (stop - 1) / width * w->row_stride + width;
+        uint64_t start = align_down(w->offset + at / width * stride + at % width);
+        uint64_t last = w->offset + (stop - 1) / width * stride + (stop - 1) % width + 1;
         status = file_read(&store->files[w->file], start, last, piece, cached, error);
         if (status == NORIA_OK) status = report_loaded(store, stop - at);
         for (size_t count; at < stop; at += count) {
             count = width - at % width < stop - at ? width - at % width : stop - at;
-            memcpy(out + (at - offset), piece + (w->offset + at / width * w->row_stride + at % width - start), count);
+            memcpy(out + (at - offset), piece + (w->offset + at / width * stride + at % width - start), count);
         }
     }
     free(piece);
@@ -173,8 +188,9 @@ static noria_status load_weight(weight_store *store, int32_t weight, noria_error
         /* Beside an expert cache, mapped pages would be the first that the system takes back. */
         bool mapped = store->settings->load_mode == NORIA_LOAD_MAPPED &&
                       !(store->plan->streams && store->plan->uses[weight].whole);
-        TRY((w->row_stride ? gather_weight : mapped ? map_weight : copy_weight)(store, weight, &data, error));
-        weight_lock_copy(store, (void *)data, weight_bytes(w));
+        bool gathered = w->row_stride || (w->expert_stride && !mapped);
+        TRY((gathered ? gather_weight : mapped ? map_weight : copy_weight)(store, weight, &data, error));
+        weight_lock_copy(store, (void *)data, gathered ? weight_bytes(w) : extent_of(runs_of(w)));
     }
     store->residents[weight].data = data;
     return NORIA_OK;
@@ -186,6 +202,11 @@ noria_status weight_resident(weight_store *store, int32_t weight, const void **d
     *data = store->residents[weight].data;
     pthread_mutex_unlock(&store->residents_lock);
     return status;
+}
+
+size_t weight_resident_stride(const weight_store *store, int32_t weight) {
+    const noria_weight *w = &store->program->weights[weight];
+    return store->residents[weight].allocation ? matrix_bytes(w) : file_stride(w);
 }
 
 void weight_release(weight_store *store, int32_t weight, size_t offset, size_t size) {
@@ -205,7 +226,7 @@ noria_status weight_read(weight_store *store, int32_t weight, size_t offset, siz
         *data = memcpy(staging, (const char *)w->values + offset, size);
         return NORIA_OK;
     }
-    if (w->row_stride) {
+    if (w->row_stride || w->expert_stride) {
         *data = staging;
         return gather_rows(store, w, offset, size, staging, false, error);
     }

@@ -13,10 +13,16 @@ typedef struct weight_store weight_store;
 
 static inline size_t matrix_bytes(const noria_weight *w) { return row_bytes(w->type, w->columns) * (size_t)w->rows; }
 static inline size_t weight_bytes(const noria_weight *w) { return matrix_bytes(w) * (size_t)w->experts; }
+/* From one expert's matrix to the next, in the file. */
+static inline size_t file_stride(const noria_weight *w) {
+    return w->expert_stride ? w->expert_stride : matrix_bytes(w);
+}
 
 /* The weight in host memory, in the file's layout: mapped or read, and locked, as the settings say.
  * Asking again gives the same address. It stays valid until the store closes. */
 noria_status weight_resident(weight_store *store, int32_t weight, const void **data, noria_error *error);
+/* From one expert's matrix to the next, in a resident weight. */
+size_t weight_resident_stride(const weight_store *store, int32_t weight);
 /* Gives the memory of a range of a resident weight back to the system; the caller has a copy of
  * its own and will not read the range again. Threads may release different ranges at once. */
 void weight_release(weight_store *store, int32_t weight, size_t offset, size_t size);

@@ -3,15 +3,18 @@
 
 import argparse
 import functools
+import json
 import math
 import mmap
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any, cast
 
 import gguf
 import numpy as np
@@ -19,34 +22,44 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from tokenizers.pre_tokenizers import ByteLevel
 
+from noria.engine.program import Weight
 from noria.engine.random_blocks import SCALE_FIELDS, random_blocks
+from noria.errors import NoriaError
+from noria.files.gguf_reader import Metadata, ModelFile, TensorInfo
+from noria.models import FAMILIES
+from noria.models.blocks import TOKEN_TABLE, Decoder
+from noria.models.source import Source
 
 PIECE_BYTES = 8 << 20
 # A mix is one type throughout but for the head, or llama.cpp's Q4_K_M.
 MIXES = {name: Type[name] for name in SCALE_FIELDS} | {"Q4_K_M": Type.Q4_K}
 # The embedding outweighs what the layers add, so activations stay finite and routing follows the token.
 RESIDUAL_GAIN = 0.1
+RESIDUAL_MATRICES = ("attn_output", "attn_output_b", "ffn_down", "ffn_down_exps", "ffn_down_shexp", "ssm_out")
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A file of `shapes/`. The family's own code says which tensors the metadata implies."""
+
     architecture: str
-    layers: int
-    width: int
-    heads: int
-    kv_heads: int
-    feed_forward: int
-    vocabulary: int
-    context: int
-    rope_base: float
-    head_size: int = 128
-    experts: int = 0
-    used_experts: int = 0
+    metadata: Mapping[str, Any]  # GGUF's keys, without the architecture
+    parameters: int  # as published
+    optional: tuple[str, ...] = ()  # patterns of the optional tensors that the model has
+    # By pattern, any of: `type`, a constant `value`, a `deviation`, or a `shape` that the metadata does not imply.
+    tensors: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def with_keys(self, keys: Mapping[str, Any]) -> "Shape":
+        """Fewer layers also shorten the lists that have an item for each."""
+        layers, metadata = self.metadata["block_count"], {**self.metadata, **keys}
+        for key, value in metadata.items():
+            if isinstance(value, list) and len(value) == layers and key not in keys:
+                metadata[key] = value[: metadata["block_count"]]
+        return replace(self, metadata=metadata)
 
 
 SHAPES = {
-    "llama-2-7b": Shape("llama", 32, 4096, 32, 32, 11008, 32000, 4096, 1e4),
-    "qwen3-30b-a3b": Shape("qwen3moe", 48, 2048, 32, 4, 768, 151936, 40960, 1e6, experts=128, used_experts=8),
+    path.stem: Shape(**json.loads(path.read_bytes())) for path in sorted(Path(__file__).parent.glob("shapes/*.json"))
 }
 
 
@@ -54,8 +67,9 @@ SHAPES = {
 class Tensor:
     name: str
     shape: tuple[int, ...]  # slowest dimension first
-    type: Type = Type.F32
-    deviation: float | None = None  # None for a norm, which is all ones
+    type: Type
+    deviation: float  # for I32, the bound of its values
+    value: float | None = None  # of every element, where they are not random
 
     @property
     def size(self) -> int:
@@ -63,62 +77,84 @@ class Tensor:
         return math.prod(self.shape) // block_values * block_bytes
 
 
-def matrix(name: str, shape: tuple[int, ...], kind: Type, gain: float = 1.0) -> Tensor:
-    return Tensor(name, shape, kind, gain / math.sqrt(shape[-1]))
+class Recorder(Source):
+    """A file that has whatever its family asks for."""
+
+    def __init__(self, shape: Shape, mix: str) -> None:
+        metadata = {f"{shape.architecture}.{key}": value for key, value in shape.metadata.items()}
+        super().__init__(ModelFile([Path(shape.architecture)], cast(Metadata, metadata), {}), shape.architecture)
+        self._shape, self._mix = shape, mix
+        self.tensors: dict[str, Tensor] = {}
+
+    def _rules(self, name: str) -> dict[str, Any]:
+        found = [rules for pattern, rules in self._shape.tensors.items() if fnmatch(name, pattern)]
+        return {key: value for rules in found for key, value in rules.items()}
+
+    def _matrix_type(self, name: str, columns: int) -> Type:
+        kind, layers, part = MIXES[self._mix], self.count("block_count"), name.split(".")[-2]
+        if name == "output.weight" or (name == TOKEN_TABLE and not self.has("output.weight")):
+            kind = Type.Q8_0 if kind == Type.Q8_0 else Type.Q6_K
+        elif self._mix == "Q4_K_M" and (part == "attn_v" or part.startswith("ffn_down")):
+            # It spends more bits on these in the outer eighths of the layers, and in every third between.
+            layer, eighth = int(name.split(".")[1]), layers // 8
+            kind = Type.Q6_K if layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2 else kind
+        choices = (kind, Type.Q5_0 if kind == Type.Q4_K else Type.Q8_0, Type.F16)
+        return next(choice for choice in choices if columns % gguf.GGML_QUANT_SIZES[choice][0] == 0)
+
+    def _add(self, tensor: Tensor) -> None:
+        self.tensors[tensor.name] = tensor
+        self.file.tensors[tensor.name] = TensorInfo(tensor.name, 0, 0, tensor.type, tensor.shape[::-1], tensor.size)
+
+    def has(self, name: str) -> bool:
+        return super().has(name) or any(fnmatch(name, pattern) for pattern in self._shape.optional)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.tensors and name == TOKEN_TABLE:
+            return (self.count("embedding_length"), self.count("vocab_size"), 1, 1)
+        if name not in self.tensors and "shape" in (rules := self._rules(name)):
+            return (*rules["shape"], 1, 1, 1)[:4]
+        return super().shape(name)
+
+    def matrix(self, name: str, columns: int, rows: int, experts: int = 1) -> Weight:
+        shape = (experts, rows, columns) if experts > 1 else (rows, columns) if rows > 1 else (columns,)
+        if name.endswith(".bias"):
+            tensor = Tensor(name, shape, Type.F32, 0.01)
+        elif len(shape) == 1 and "gate_inp_shexp" not in name:
+            tensor = Tensor(name, shape, Type.F32, 0, value=1.0)
+        else:
+            gain = RESIDUAL_GAIN if name.split(".")[-2] in RESIDUAL_MATRICES else 1
+            kind = Type.F32 if "gate_inp" in name else self._matrix_type(name, columns)
+            tensor = Tensor(name, shape, kind, 1 if name == TOKEN_TABLE else gain / math.sqrt(columns))
+        rules = self._rules(name)
+        value = rules.get("value", None if "deviation" in rules else tensor.value)
+        kind = Type[rules.get("type", tensor.type.name)]
+        self._add(Tensor(name, shape, kind, rules.get("deviation", tensor.deviation), value))
+        return super().matrix(name, columns, rows, experts)
+
+    def values(self, name: str, size: int) -> list[float]:
+        self.vector(name, size)
+        return [self.tensors[name].value or 0.0] * size
+
+    def indexes(self, name: str, columns: int, rows: int, below: int) -> Weight:
+        self._add(Tensor(name, (rows, columns), Type.I32, below))
+        return Weight.vector(name, [0])
 
 
-def layer_tensors(shape: Shape, mix: str, layer: int) -> Iterator[Tensor]:
-    kind, eighth = MIXES[mix], shape.layers // 8
-    # Q4_K_M spends more bits on two matrices of the outer eighths of the layers, and of every third between.
-    favoured = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
-    finer = Type.Q6_K if mix == "Q4_K_M" and favoured else kind
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    yield Tensor("attn_norm", (shape.width,))
-    yield matrix("attn_q", (queries, shape.width), kind)
-    yield matrix("attn_k", (keys, shape.width), kind)
-    yield matrix("attn_v", (keys, shape.width), finer)
-    yield matrix("attn_output", (shape.width, queries), kind, RESIDUAL_GAIN)
-    yield Tensor("ffn_norm", (shape.width,))
-    if shape.architecture == "qwen3moe":
-        yield Tensor("attn_q_norm", (shape.head_size,))
-        yield Tensor("attn_k_norm", (shape.head_size,))
-    if shape.experts:
-        yield matrix("ffn_gate_inp", (shape.experts, shape.width), Type.F32)
-    suffix, stack = ("_exps", (shape.experts,)) if shape.experts else ("", ())
-    yield matrix(f"ffn_gate{suffix}", (*stack, shape.feed_forward, shape.width), kind)
-    yield matrix(f"ffn_up{suffix}", (*stack, shape.feed_forward, shape.width), kind)
-    yield matrix(f"ffn_down{suffix}", (*stack, shape.width, shape.feed_forward), finer, RESIDUAL_GAIN)
-
-
-def model_tensors(shape: Shape, mix: str) -> Iterator[Tensor]:
-    yield Tensor("token_embd", (shape.vocabulary, shape.width), MIXES[mix], 1.0)
-    for layer in range(shape.layers):
-        for tensor in layer_tensors(shape, mix, layer):
-            yield replace(tensor, name=f"blk.{layer}.{tensor.name}")
-    yield Tensor("output_norm", (shape.width,))
-    yield matrix("output", (shape.vocabulary, shape.width), Type.Q8_0 if mix == "Q8_0" else Type.Q6_K)
+def model_tensors(shape: Shape, mix: str) -> list[Tensor]:
+    family, recorder = FAMILIES[shape.architecture], Recorder(shape, mix)
+    family.build(Decoder(recorder, family.rope_style, None, False))
+    return list(recorder.tensors.values())
 
 
 def add_metadata(out: gguf.GGUFWriter, shape: Shape, mix: str) -> None:
     out.add_name("random weights")
     if file_type := gguf.LlamaFileType.__members__.get(f"MOSTLY_{mix}"):
         out.add_file_type(file_type)
-    out.add_block_count(shape.layers)
-    out.add_context_length(shape.context)
-    out.add_embedding_length(shape.width)
-    out.add_feed_forward_length(shape.feed_forward)
-    out.add_head_count(shape.heads)
-    out.add_head_count_kv(shape.kv_heads)
-    out.add_key_length(shape.head_size)
-    out.add_value_length(shape.head_size)
-    out.add_rope_freq_base(shape.rope_base)
-    out.add_layer_norm_rms_eps(1e-6)
-    if shape.experts:
-        out.add_expert_count(shape.experts)
-        out.add_expert_used_count(shape.used_experts)
-        out.add_expert_feed_forward_length(shape.feed_forward)
+    for key, value in shape.metadata.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        out.add_key_value(f"{shape.architecture}.{key}", value, kind)
     tokens = ["<end>", *sorted(ByteLevel.alphabet()), "ab"]
-    tokens += [f"Ġw{index}" for index in range(len(tokens), shape.vocabulary)]
+    tokens += [f"Ġw{index}" for index in range(len(tokens), shape.metadata["vocab_size"])]
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("qwen2")
     out.add_token_list(tokens)
@@ -130,23 +166,24 @@ def add_metadata(out: gguf.GGUFWriter, shape: Shape, mix: str) -> None:
 
 
 @functools.cache
-def block_pool(kind: Type, deviation: float | None) -> NDArray[np.uint8]:
+def block_pool(kind: Type, deviation: float, value: float | None) -> NDArray[np.uint8]:
     """Two pieces' worth of random blocks, a row each. Copying from here is far faster than drawing afresh."""
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     count = 2 * PIECE_BYTES // block_bytes
-    rng = np.random.default_rng([int(kind), round(1e9 * (deviation or 0))])
-    if deviation is None:
-        return np.ones((count, 1), np.float32).view(np.uint8)
-    if kind == Type.F32:
-        return (rng.standard_normal((count, 1), np.float32) * np.float32(deviation)).view(np.uint8)
-    return random_blocks(kind.name, count * block_values, deviation, rng)
+    rng = np.random.default_rng([int(kind), round(1e9 * deviation)])
+    if kind == Type.I32:  # neighbours differ, as a token's experts do
+        return np.resize(rng.permutation(int(deviation)), (count, 1)).astype(np.int32).view(np.uint8)
+    if block_values > 1:
+        return random_blocks(kind.name, count * block_values, deviation, rng)
+    values = rng.normal(0, deviation, (count, 1)) if value is None else np.full((count, 1), value)
+    return np.asarray(gguf.quants.quantize(values.astype(np.float32), kind)).view(np.uint8)
 
 
 def pieces(tensors: list[Tensor], offset: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
     """The file's data, as offsets and the bytes that go there."""
     rng = np.random.default_rng(0)
     for tensor in tensors:
-        pool = block_pool(tensor.type, tensor.deviation)
+        pool = block_pool(tensor.type, tensor.deviation, tensor.value)
         half, block_bytes = len(pool) // 2, pool.shape[1]
         for done in range(0, tensor.size, half * block_bytes):
             yield offset + done, pool[rng.integers(half) :][:half].reshape(-1)[: tensor.size - done]
@@ -161,7 +198,7 @@ def write_header(path: Path, shape: Shape, mix: str, tensors: list[Tensor]) -> N
     out = gguf.GGUFWriter(path, shape.architecture)
     add_metadata(out, shape, mix)
     for tensor in tensors:
-        out.add_tensor_info(f"{tensor.name}.weight", tensor.shape, np.dtype(np.float32), tensor.size, tensor.type)
+        out.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, tensor.type)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_ti_data_to_file()
@@ -184,7 +221,7 @@ def write_data(path: Path, tensors: list[Tensor], data_bytes: int) -> None:
 
 
 def write_model(path: Path, shape: Shape, mix: str) -> None:
-    tensors = list(model_tensors(shape, mix))
+    tensors = model_tensors(shape, mix)
     data_bytes = sum(padded(tensor.size) for tensor in tensors)
     partial = path.with_name(f"{path.name}.partial")
     try:
@@ -197,21 +234,33 @@ def write_model(path: Path, shape: Shape, mix: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def assignment(text: str) -> tuple[str, str]:
+    name, value = text.split("=")
+    return name, value
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("mix", choices=MIXES)
     parser.add_argument("path", type=Path)
     parser.add_argument("--layers", type=int, help="fewer layers than the real model has")
+    repeated: dict[str, Any] = {"type": assignment, "action": "append", "default": []}
+    parser.add_argument("--set", metavar="KEY=JSON", help="change a key, as in expert_count=32", **repeated)
+    parser.add_argument("--type", metavar="PATTERN=TYPE", help="as in '*_exps.weight=IQ2_XXS'", **repeated)
     arguments = parser.parse_args()
-    shape = SHAPES[arguments.shape]
-    if arguments.layers is not None:
-        if arguments.layers < 1:
-            parser.error("--layers must be at least 1")
-        shape = replace(shape, layers=arguments.layers)
+    if arguments.layers is not None and arguments.layers < 1:
+        parser.error("--layers must be at least 1")
+    if unknown := {name for _, name in arguments.type} - {*SCALE_FIELDS, "F32", "F16", "BF16"}:
+        parser.error(f"--type does not know {', '.join(unknown)}")
     try:
-        write_model(arguments.path, shape, arguments.mix)
-    except OSError as error:
+        keys = {key: json.loads(value) for key, value in arguments.set}
+        shape = SHAPES[arguments.shape].with_keys(
+            keys | ({"block_count": arguments.layers} if arguments.layers else {})
+        )
+        types = {pattern: {**shape.tensors.get(pattern, {}), "type": name} for pattern, name in arguments.type}
+        write_model(arguments.path, replace(shape, tensors={**shape.tensors, **types}), arguments.mix)
+    except (OSError, NoriaError, json.JSONDecodeError) as error:
         sys.exit(f"error: {error}")
 
 

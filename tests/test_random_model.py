@@ -1,7 +1,7 @@
 """The benchmarks' random-weight models are sound stand-ins."""
 
+import math
 import runpy
-from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -16,17 +16,20 @@ from noria.models import build_program
 SCRIPT = runpy.run_path(str(ROOT / "scripts/random_model.py"))
 
 
-@pytest.mark.parametrize(("name", "parameters"), [("llama-2-7b", 6_738_415_616), ("qwen3-30b-a3b", 30_532_122_624)])
-def test_shapes_have_the_real_number_of_parameters(name, parameters):
-    tensors = SCRIPT["model_tensors"](SCRIPT["SHAPES"][name], "Q4_0")
-    assert sum(int(np.prod(tensor.shape)) for tensor in tensors) == parameters
+@pytest.mark.parametrize("name", SCRIPT["SHAPES"])
+def test_shapes_have_the_real_number_of_parameters(name):
+    shape = SCRIPT["SHAPES"][name]
+    count = sum(math.prod(tensor.shape) for tensor in SCRIPT["model_tensors"](shape, "Q4_0"))
+    assert count == pytest.approx(shape.parameters, rel=0.005)  # most are published to three digits
 
 
 @pytest.mark.parametrize(
     ("name", "mix"), [("llama-2-7b", "Q4_0"), ("qwen3-30b-a3b", "Q4_K_M"), ("qwen3-30b-a3b", "Q8_0")]
 )
 def test_logits_have_unit_spread_and_follow_the_token(tmp_path, name, mix):
-    shape = replace(SCRIPT["SHAPES"][name], layers=2, width=256, heads=4, kv_heads=2, feed_forward=256, vocabulary=300)
+    sizes = dict.fromkeys(["embedding_length", "feed_forward_length", "expert_feed_forward_length"], 256)
+    heads = {"attention.head_count": 4, "attention.head_count_kv": 2}
+    shape = SCRIPT["SHAPES"][name].with_keys({"block_count": 2, "vocab_size": 300} | sizes | heads)
     SCRIPT["write_model"](tmp_path / "random.gguf", shape, mix)
     logits = Backend().run(build_program(ModelFile.open(tmp_path / "random.gguf")), chunked(range(64), [64]))
     assert 0.7 < logits.std() < 1.4

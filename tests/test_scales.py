@@ -20,9 +20,10 @@ def test_scaled_matrices_give_the_same_logits(tiny_gguf, family, layers):
     random, tensors = np.random.default_rng(0), {}
     for name, tensor in TinyModel(family, biases=True).tensors().items():
         if tensor.data.ndim > 1 and "gate_inp" not in name:
-            scale, count = 10 ** random.uniform(-4, -2), len(tensor.data) if "exps" in name else 1
-            tensors[name] = tensor.values() / scale
-            tensors[name.replace("weight", "scale")] = np.full(count, scale)
+            count = len(tensor.data) if "exps" in name else 1
+            scales = 10 ** random.uniform(-4, -2, count)
+            tensors[name] = tensor.values() / (scales[:, None, None] if "exps" in name else scales)
+            tensors[name.replace("weight", "scale")] = scales
             tensors[name.replace("weight", "input_scale")] = np.full(count, 3.0)
     found = logits(tiny_gguf(family, biases=True, tensors=tensors), num_layers=layers)
     np.testing.assert_allclose(found, logits(tiny_gguf(family, biases=True), num_layers=layers), rtol=0, atol=0.02)
@@ -33,7 +34,7 @@ def test_scaled_matrices_give_the_same_logits(tiny_gguf, family, layers):
     [
         ("blk.0.attn_q.scale", [0.0], "positive"),
         ("blk.0.attn_q.scale", [1.0, 1.0], "shape"),
-        ("blk.0.ffn_up_exps.scale", range(1, 9), "each expert"),
+        ("blk.0.ffn_up_exps.scale", range(8), "positive"),
         ("blk.0.ffn_gate_inp.scale", [2.0], "does not use"),
     ],
 )

@@ -32,16 +32,27 @@ noria_status run_matmul(backend *b, const noria_op *op, tile rows, noria_error *
     const noria_matmul *m = &op->matmul;
     projection parts[NORIA_MAX_PARTS];
     for (int32_t i = 0; i < m->n_parts; i++)
-        parts[i] = (projection){.weights = matrix_of(b, m->weights[i], 0), .bias = vector_of(b, m->biases[i])};
+        parts[i] = (projection){.weights = matrix_of(b, m->weights[i], 0),
+                                .bias = vector_of(b, m->biases[i]),
+                                .factor = vector_of(b, m->factors[i])};
     TRY(prepare_parts(b, rows_of(b, op->input, rows), m->norm, parts, m->n_parts, error));
 
     row_range output = rows_of(b, op->output, rows);
+    float *shares = NULL;
+    if (m->routing != NORIA_NONE) {
+        TRY(region_grow(&b->scores, (size_t)output.count * sizeof *shares, error));
+        const float *routing = rows_of(b, m->routing, rows).data;
+        shares = b->scores.data;
+        for (int32_t row = 0; row < output.count; row++) shares[row] = routing[2 * row + 1];
+    }
     product products[NORIA_MAX_PARTS];
     int32_t count = m->gate ? 1 : m->n_parts;
     for (int32_t i = 0; i < count; output.data += parts[i++].weights.rows)
         products[i] = (product){.parts = {parts[i]},
                                 .gate = m->gate,
+                                .limit = m->limit,
                                 .n_tokens = output.count,
+                                .shares = shares,
                                 .output = output.data,
                                 .output_stride = (size_t)output.width,
                                 .scale = m->scale,

@@ -1,39 +1,10 @@
-/* Routing, and the experts' feed-forward with the rows grouped by expert. */
+/* The experts' feed-forward, with the rows grouped by expert. */
 #include <string.h>
 
 #include "cpu.h"
 
 /* A batch of experts goes through gate, up and down together, so that its hidden rows stay in cache. */
-enum { BATCH_ASSIGNMENTS = 1024, SCORE_PADDING = 16 };
-
-typedef struct {
-    const cpu_kernels *kernels;
-    const noria_route *route;
-    const product *scores;
-    row_range output;
-} route_job;
-
-static void route_row(void *context, int32_t row) {
-    const route_job *job = context;
-    float *out = job->output.data + (size_t)row * job->output.width;
-    job->kernels->choose_experts(job->scores->output + row * job->scores->output_stride,
-                                 job->scores->parts[0].weights.rows, job->route->used, job->route->normalize,
-                                 (int32_t *)out, out + job->route->used);
-}
-
-noria_status run_route(backend *b, const noria_op *op, tile rows, noria_error *error) {
-    row_range input = rows_of(b, op->input, rows);
-    product scores = {.parts = {{.weights = matrix_of(b, op->route.router, 0)}}, .n_tokens = input.count, .scale = 1};
-    int32_t n_experts = scores.parts[0].weights.rows;
-    scores.output_stride = (size_t)ROUND_UP(n_experts, SCORE_PADDING);
-    TRY(region_grow(&b->scores, (size_t)input.count * scores.output_stride * sizeof(float), error));
-    scores.output = b->scores.data;
-    TRY(prepare_parts(b, input, op->route.norm, scores.parts, 1, error));
-    TRY(run_products(b, &scores, 1, error));
-    route_job job = {b->kernels, &op->route, &scores, rows_of(b, op->output, rows)};
-    for_each_row(b, route_row, &job, input.count, n_experts * op->route.used);
-    return NORIA_OK;
-}
+enum { BATCH_ASSIGNMENTS = 1024 };
 
 static bool is_narrow(const expert_work *w) { return w->n_rows <= NORIA_NARROW_ROWS; }
 static const int32_t *indexes_of(const expert_work *w, int32_t row) { return w->routing + (size_t)row * 2 * w->used; }
@@ -94,6 +65,18 @@ noria_status experts_begin(backend *b, int32_t op_index, tile rows, noria_error 
     return NORIA_OK;
 }
 
+enum { GATE, UP, DOWN };
+
+/* Makes one of the operation's projections an expert's own. */
+static void point_at_expert(const backend *b, const expert_ref *ref, int part, projection *p) {
+    const noria_experts *op = &b->experts.op->experts;
+    int32_t expert = op->first_expert + ref->index;
+    p->weights.data = part == GATE ? ref->gate : part == UP ? ref->up : ref->down;
+    p->weights.packed |= ref->packed;
+    if (op->biases[part] != NORIA_NONE) p->bias = vector_of(b, op->biases[part]) + (size_t)expert * p->weights.rows;
+    if (op->factors[part] != NORIA_NONE) p->factor = vector_of(b, op->factors[part]) + expert;
+}
+
 static noria_status run_batch(backend *b, const expert_ref *experts, int32_t count, int32_t assignments,
                               noria_error *error) {
     expert_work *w = &b->experts;
@@ -107,14 +90,13 @@ static noria_status run_batch(backend *b, const expert_ref *experts, int32_t cou
     for (int32_t i = 0, first = 0; i < count; first += products[i++].n_tokens) {
         products[i] = (product){.parts = {w->gate_and_up[0], w->gate_and_up[1]},
                                 .gate = op->activation,
+                                .limit = op->limit,
                                 .n_tokens = assignments_of(w, experts[i].index),
                                 .input_rows = w->rows + w->starts[experts[i].index],
                                 .output = hidden.data + (size_t)first * hidden.width,
                                 .output_stride = (size_t)hidden.width,
                                 .scale = 1};
-        products[i].parts[0].weights.data = experts[i].gate;
-        products[i].parts[1].weights.data = experts[i].up;
-        for (int part = 0; part < 2; part++) products[i].parts[part].weights.packed |= experts[i].packed;
+        for (int part = GATE; part <= UP; part++) point_at_expert(b, &experts[i], part, &products[i].parts[part]);
     }
     TRY(run_products(b, products, count, error));
     TRY(prepare_rows(b, hidden, (rms_norm){0}, down.type, &b->hidden, error));
@@ -123,11 +105,10 @@ static noria_status run_batch(backend *b, const expert_ref *experts, int32_t cou
     const uint8_t *inputs = b->hidden.memory.data;
     for (int32_t i = 0; i < count; inputs += products[i++].n_tokens * b->hidden.stride) {
         int32_t start = w->starts[experts[i].index];
-        product p = {.parts = {{down, inputs, b->hidden.stride, NULL}},
+        product p = {.parts = {{.weights = down, .inputs = inputs, .input_stride = b->hidden.stride}},
                      .n_tokens = products[i].n_tokens,
                      .output_stride = (size_t)down.rows};
-        p.parts[0].weights.data = experts[i].down;
-        p.parts[0].weights.packed |= experts[i].packed;
+        point_at_expert(b, &experts[i], DOWN, &p.parts[0]);
         if (is_narrow(w)) {
             p.output = w->results.data, p.output_rows = w->slots + start, p.scale = 1;
         } else {

@@ -25,19 +25,20 @@ typedef struct {
     float epsilon;
 } rms_norm;
 
-/* weights * input + bias, where the inputs were prepared for the weights' type. */
+/* factor * weights * input + bias, where the inputs were prepared for the weights' type. */
 typedef struct {
     matrix weights;
     const uint8_t *inputs;
     size_t input_stride;
-    const float *bias;
+    const float *bias, *factor; /* either may be NULL */
 } projection;
 
 /* For each token t: output[output_rows[t]] (+)= scale * shares[t] * y(inputs[input_rows[t]]), where y
- * is parts[0], or gate(parts[0]) * parts[1]. A NULL row list stands for t, and NULL shares for 1. */
+ * is parts[0], or gate(parts[0], parts[1]). A NULL row list stands for t, and NULL shares for 1. */
 typedef struct {
     projection parts[2];
     noria_gate gate;
+    float limit;
     int32_t n_tokens;
     const int32_t *input_rows, *output_rows;
     const float *shares;
@@ -46,6 +47,16 @@ typedef struct {
     float scale;
     bool accumulate;
 } product;
+
+/* One row of a route. `scores` holds the router's results, and both it and `ranks` are padded to whole vectors. */
+typedef struct {
+    const noria_route *route;
+    int32_t count;
+    const float *selection_bias;
+    const uint32_t *listed; /* the token's row of the table, or NULL */
+    float *scores;
+    int32_t *ranks; /* working memory */
+} expert_choice;
 
 /* Softmax is taken over spans at absolute positions, which are then merged in order. */
 enum { SPAN_POSITIONS = 4 * NORIA_PAGE_POSITIONS, GROUP_QUERIES = 48 };
@@ -103,7 +114,7 @@ typedef struct {
     /* out += scale * values, rounded as an accumulating product rounds it. */
     void (*add_scaled)(float *out, const float *values, float scale, int32_t count);
     /* Writes `used` indexes and shares, as noria_route describes. Overwrites the scores. */
-    void (*choose_experts)(float *scores, int32_t count, int32_t used, bool normalize, int32_t *indexes, float *shares);
+    void (*choose_experts)(const expert_choice *choice, int32_t *indexes, float *shares);
 
     size_t (*head_page_bytes)(head_format format);
     /* `turns` holds `rotated` cosines, then as many signed sines, one for each value. */

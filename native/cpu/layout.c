@@ -52,7 +52,8 @@ void free_weights(backend *b) {
 matrix matrix_of(const backend *b, int32_t weight, int32_t expert) {
     matrix m = b->weights[weight].first;
     if (expert)
-        m.data += (size_t)expert * (m.packed ? packed_matrix_bytes(b, &m) : matrix_bytes(&b->program->weights[weight]));
+        m.data +=
+            (size_t)expert * (m.packed ? packed_matrix_bytes(b, &m) : weight_resident_stride(b->setup->store, weight));
     return m;
 }
 
@@ -69,9 +70,8 @@ static void pack_task(void *context, int task, int member) {
     matrix m = matrix_of(job->b, job->weight, expert);
     int32_t end = MIN(first + job->task_rows, m.rows);
     job->b->kernels->pack(&m, first, end, job->out + (size_t)expert * packed_matrix_bytes(job->b, &m));
-    size_t stride = row_bytes(m.type, m.columns);
-    weight_release(job->b->setup->store, job->weight, ((size_t)expert * m.rows + first) * stride,
-                   (size_t)(end - first) * stride);
+    size_t stride = row_bytes(m.type, m.columns), start = (size_t)(m.data - job->b->weights[job->weight].first.data);
+    weight_release(job->b->setup->store, job->weight, start + first * stride, (size_t)(end - first) * stride);
 }
 
 static void pack_weight(backend *b, int32_t index) {

@@ -23,8 +23,8 @@ DEVICE float block_sum(float value) {
 }
 
 DEVICE float apply_curve(noria_curve curve, float x) {
-    if (curve == NORIA_CURVE_SILU) return apply_gate(NORIA_SILU, x);
-    if (curve == NORIA_CURVE_GELU) return apply_gate(NORIA_GELU, x);
+    if (curve == NORIA_CURVE_SILU) return apply_gate(NORIA_SILU, 0, x, 1);
+    if (curve == NORIA_CURVE_GELU) return apply_gate(NORIA_GELU, 0, x, 1);
     if (curve == NORIA_CURVE_EXACT_GELU) return 0.5f * x * (1 + erff(0.70710678f * x));
     return curve == NORIA_CURVE_TANH ? tanhf(x) : x;
 }

@@ -47,7 +47,7 @@ class Needs {
             return need(ATTENTION_ARRIVALS, 2 * NORIA_NARROW_ROWS * op.attention.heads * sizeof(int32_t));
         }
         need_prepared(INPUT_ROWS, INPUT_FACTORS, rows, p_.buffers[op.input].width);
-        if (op.kind == NORIA_OP_ROUTE) need(ROUTER_SCORES, rows * p_.weights[op.route.router].rows * sizeof(float));
+        if (op.kind == NORIA_OP_ROUTE) need(ROUTER_SCORES, 2 * rows * p_.weights[op.route.router].rows * sizeof(float));
         if (op.kind != NORIA_OP_EXPERTS) return;
         const noria_weight &down = p_.weights[op.experts.down];
         size_t pairs = rows * (p_.buffers[op.experts.routing].width / 2);

@@ -10,8 +10,11 @@
 struct Matrix {
     const uint8_t *data;
     size_t stride;
-    const float *bias;
+    const float *biases, *factors; /* of the first expert that is held, and the others after it; or null */
     int type, tile_bytes, rows;
+
+    HOST_DEVICE float bias(int expert, int row) const { return biases ? biases[(size_t)expert * rows + row] : 0; }
+    HOST_DEVICE float factor(int expert) const { return factors ? factors[expert] : 1; }
 };
 
 struct Norm {
@@ -27,15 +30,17 @@ struct Product {
     float *output;
     Norm norm;
     noria_gate gate;
-    float scale;
+    float limit, scale;
     bool accumulate;
+    const float *routing; /* or null */
 
+    HOST_DEVICE float share(int row) const { return routing ? routing[2 * row + 1] : 1; }
     bool has_floats() const {
         return std::any_of(parts, parts + n_parts, [](const Matrix &m) { return is_float(m.type); });
     }
 };
 
-/* noria_route, from the router's scores on. */
+/* The plainest noria_route, a softmax alone, from the router's scores on. */
 struct Choice {
     const float *scores;
     int experts, used;
@@ -184,7 +189,27 @@ void find_largest(Queue &queue, const float *rows, int width, int n_rows, int32_
 
 /* ---- experts.cu ---- */
 
-void route_rows(Queue &queue, const Choice &choice, int n_rows, int32_t *routing);
+/* Any noria_route, from the router's results on. */
+struct Router {
+    noria_route rule;
+    float *scores;
+    uint32_t *keys; /* scratch space, as large as the scores */
+    int experts;
+    const float *selection_bias;
+    const uint32_t *table;
+    int table_tokens;
+    const StepRow *step;
+    int first_row; /* of the step, or of its outputs */
+    bool outputs_only;
+    int32_t *routing;
+
+    bool is_plain() const {
+        return rule.scoring == NORIA_SOFTMAX && !selection_bias && !table && rule.used_groups == rule.groups;
+    }
+    Choice choice() const { return {scores, experts, rule.used, rule.normalize}; }
+};
+
+void route_rows(Queue &queue, const Router &router, int n_rows);
 void group_pairs(Queue &queue, const int32_t *routing, int n_rows, const Grouping &grouping);
 
 /* Each row's results, weighed by their shares. */

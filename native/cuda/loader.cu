@@ -24,16 +24,19 @@ void for_each_weight(const noria_op &op, Visit visit) {
         case NORIA_OP_EMBED:
             return matrix(op.embed.table);
         case NORIA_OP_MATMUL:
-            for (int i = 0; i < op.matmul.n_parts; i++) matrix(op.matmul.weights[i]), vector(op.matmul.biases[i]);
+            for (int i = 0; i < op.matmul.n_parts; i++)
+                matrix(op.matmul.weights[i]), vector(op.matmul.biases[i]), vector(op.matmul.factors[i]);
             return vector(op.matmul.norm.weight);
         case NORIA_OP_ATTENTION:
             vector(op.attention.query_norm.weight), vector(op.attention.key_norm.weight);
             vector(op.attention.value_norm.weight), vector(op.attention.sinks);
             return vector(op.attention.rope_frequencies);
         case NORIA_OP_ROUTE:
+            vector(op.route.bias), vector(op.route.selection_bias), vector(op.route.table);
             return matrix(op.route.router), vector(op.route.norm.weight);
         case NORIA_OP_EXPERTS:
             matrix(op.experts.gate), matrix(op.experts.up), matrix(op.experts.down);
+            for (int i = 0; i < NORIA_MAX_PARTS; i++) vector(op.experts.biases[i]), vector(op.experts.factors[i]);
             return vector(op.experts.norm.weight);
         case NORIA_OP_SELECT:
             return;
@@ -114,10 +117,19 @@ Weights::Weights(const Card &card, const backend_setup &setup)
     load_pieces(card, setup, pieces, memory_.get());
 }
 
-Matrix Weights::matrix(int32_t weight, int32_t bias) const {
+Matrix Weights::matrix(int32_t weight, int32_t biases, int32_t factors, int first_expert) const {
     const noria_weight &w = program_.weights[weight];
     const uint8_t *data = matrices_[weight] == ABSENT ? nullptr : memory_.get() + matrices_[weight];
-    return {data, tiled_bytes(w.type, w.columns, w.rows), vector(bias), (int)w.type, tile_bytes_of(w.type), w.rows};
+    auto held = [&](int32_t all, size_t each) {
+        return all == NORIA_NONE ? nullptr : vector(all) + first_expert * each;
+    };
+    return {data,
+            tiled_bytes(w.type, w.columns, w.rows),
+            held(biases, w.rows),
+            held(factors, 1),
+            (int)w.type,
+            tile_bytes_of(w.type),
+            w.rows};
 }
 
 const float *Weights::vector(int32_t weight) const {

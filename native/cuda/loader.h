@@ -9,8 +9,9 @@ class Weights {
    public:
     Weights(const Card &card, const backend_setup &setup);
 
-    /* A streamed matrix has no data. */
-    Matrix matrix(int32_t weight, int32_t bias = NORIA_NONE) const;
+    /* A streamed matrix has no data. Biases and factors are read from `first_expert` on. */
+    Matrix matrix(int32_t weight, int32_t biases = NORIA_NONE, int32_t factors = NORIA_NONE,
+                  int first_expert = 0) const;
     /* Null for NORIA_NONE. */
     const float *vector(int32_t weight) const;
     Norm norm(noria_norm norm) const { return {vector(norm.weight), norm.epsilon}; }

@@ -104,7 +104,7 @@ struct NarrowBlock {
         if (product.norm.weights) {
             ROLLED_FOR (int i = first; i < product.columns; i += stride) prefetch(product.norm.weights + i);
         }
-        const float *bias = product.parts[part].bias;
+        const float *bias = product.parts[part].biases;
         if (bias && first < n_strips * STRIP_ROWS) prefetch(bias + first_strip * STRIP_ROWS + first);
     }
 
@@ -125,6 +125,7 @@ struct NarrowBlock {
         ROLLED_FOR (int i = 0; i < routed.wave.count; i++)
             if (routed.wave.experts[i] == expert) place = routed.wave.places[i];
         header().term_offsets[lane] = place * matrix_of(lane).stride;
+        header().term_experts[lane] = expert;
         if (lane == 0) header().absent = place == NORIA_NONE;
     }
 
@@ -238,11 +239,6 @@ struct NarrowBlock {
             for (int chunk = 0; chunk < plan.strip_jobs; chunk++) sum += sums[chunk * chunk_jobs * STRIP_ROWS];
             return sum;
         };
-        if (sums_pairs()) {
-            for (int term = 0; term < plan.n_terms; term++)
-                before = add_expert(before, sum_of(term), product.scale, header().routing[plan.n_terms + term]);
-            return before;
-        }
         float factor = 1;
         if (product.norm.weights) {
             float squares = 0;
@@ -251,12 +247,18 @@ struct NarrowBlock {
             factor = inverse_rms(squares, product.columns, product.norm.epsilon);
         }
         auto value_of = [&](int term) {
-            const float *bias = matrix_of(term).bias;
-            return fmaf(sum_of(term), factor, bias ? bias[first_strip * STRIP_ROWS + i] : 0);
+            const Matrix &m = matrix_of(term);
+            int expert = ROWS == 1 && routed.mode != Routed::NO ? header().term_experts[term] : 0;
+            return fmaf(sum_of(term), factor * m.factor(expert), m.bias(expert, first_strip * STRIP_ROWS + i));
         };
+        if (sums_pairs()) {
+            for (int term = 0; term < plan.n_terms; term++)
+                before = add_expert(before, value_of(term), product.scale, header().routing[plan.n_terms + term]);
+            return before;
+        }
         float value = value_of(0);
-        if (product.gate) value = apply_gate(product.gate, value) * value_of(1);
-        return fmaf(product.scale, value, before);
+        if (product.gate) value = apply_gate(product.gate, product.limit, value, value_of(1));
+        return fmaf(product.scale * product.share(first_output + row), value, before);
     }
 
     /* `before` is what the thread's first output held. */

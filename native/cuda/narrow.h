@@ -25,6 +25,7 @@ struct alignas(16) NarrowJob {
 struct alignas(16) NarrowHeader {
     uint64_t barriers[NARROW_MOST_SLOTS];
     size_t term_offsets[NORIA_MAX_USED_EXPERTS];
+    int32_t term_experts[NORIA_MAX_USED_EXPERTS]; /* among the held ones */
     int32_t routing[2 * NORIA_MAX_USED_EXPERTS];
     bool absent; /* the block's expert is not in the wave */
 };

@@ -57,8 +57,10 @@ void Runner::multiply(const Product &product, int32_t input, tile rows) {
 void Runner::matmul(const noria_op &op, tile rows) {
     const noria_matmul &m = op.matmul;
     Product product = product_of(op, m.norm, rows);
-    for (int i = 0; i < m.n_parts; i++) product.parts[product.n_parts++] = weights.matrix(m.weights[i], m.biases[i]);
-    product.gate = m.gate, product.scale = m.scale, product.accumulate = m.accumulate;
+    for (int i = 0; i < m.n_parts; i++)
+        product.parts[product.n_parts++] = weights.matrix(m.weights[i], m.biases[i], m.factors[i]);
+    product.gate = m.gate, product.limit = m.limit, product.scale = m.scale, product.accumulate = m.accumulate;
+    if (m.routing != NORIA_NONE) product.routing = buffers.at(m.routing, rows);
     multiply(product, op.input, rows);
 }
 
@@ -122,20 +124,36 @@ void Runner::route(int32_t index, int32_t end_op, tile rows) {
     const noria_op &op = program_.ops[index];
     Product product = product_of(op, op.route.norm, rows);
     int32_t *routing = (int32_t *)product.output;
-    product.parts[product.n_parts++] = weights.matrix(op.route.router);
+    product.parts[product.n_parts++] = weights.matrix(op.route.router, op.route.bias);
     product.output = buffers.scratch<float>(ROUTER_SCORES), product.width = product.parts[0].rows;
     multiply(product, op.input, rows);
-    Choice choice = {product.output, product.width, op.route.used, op.route.normalize};
-    if (index + 1 < end_op && takes_routing_whole(index + 1) && program_.ops[index + 1].experts.routing == op.output)
-        pending_choice_ = choice;
+    int n_rows = rows_in(op.input, rows);
+    bool outputs_only = program_.buffers[op.input].outputs_only;
+    Router router = {op.route,
+                     product.output,
+                     (uint32_t *)product.output + (size_t)n_rows * product.width,
+                     product.width,
+                     weights.vector(op.route.selection_bias),
+                     (const uint32_t *)weights.vector(op.route.table),
+                     op.route.table == NORIA_NONE ? 0 : program_.weights[op.route.table].columns / op.route.used,
+                     pages.step(),
+                     outputs_only ? rows.first_output : rows.first_row,
+                     outputs_only,
+                     routing};
+    if (router.is_plain() && index + 1 < end_op && takes_routing_whole(index + 1) &&
+        program_.ops[index + 1].experts.routing == op.output)
+        pending_choice_ = router.choice();
     else
-        route_rows(queue, choice, rows_in(op.input, rows), routing);
+        route_rows(queue, router, n_rows);
 }
 
 Runner::Experts Runner::experts_of(int32_t index, tile rows) const {
     const noria_op &op = program_.ops[index];
     const noria_experts &e = op.experts;
-    Matrix matrices[] = {weights.matrix(e.gate), weights.matrix(e.up), weights.matrix(e.down)};
+    auto stack = [&](int32_t weight, int i) {
+        return weights.matrix(weight, e.biases[i], e.factors[i], e.first_expert);
+    };
+    Matrix matrices[] = {stack(e.gate, 0), stack(e.up, 1), stack(e.down, 2)};
     if (setup.streamed[e.gate]) slots.locate(e, matrices);
 
     Product first = product_of(op, e.norm, rows), second = product_of(op, {NORIA_NONE, 0}, rows);
@@ -147,7 +165,8 @@ Runner::Experts Runner::experts_of(int32_t index, tile rows) const {
                    e.scale,
                    second.output,
                    !e.replace};
-    first.parts[0] = matrices[0], first.parts[1] = matrices[1], first.n_parts = 2, first.gate = e.activation;
+    first.parts[0] = matrices[0], first.parts[1] = matrices[1], first.n_parts = 2, first.gate = e.activation,
+    first.limit = e.limit;
     second.input = first.output = buffers.scratch<float>(GATED_PAIRS);
     second.columns = first.width = matrices[0].rows;
     second.parts[0] = matrices[2], second.n_parts = 1, second.output = buffers.scratch<float>(PAIR_RESULTS);

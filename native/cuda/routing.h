@@ -5,6 +5,16 @@
 #include "kernels.h"
 #include "warp.h"
 
+/* The first `used` lanes each give an expert. A table may name one twice. */
+DEVICE void write_routing(int expert, float share, int used, int32_t *out) {
+    int lane = lane_index(), place = 0;
+    for (int n = 0; n < used; n++) {
+        int other = shuffle(expert, n);
+        place += other < expert || (other == expert && n < lane);
+    }
+    if (lane < used) out[place] = expert, out[used + place] = __float_as_int(share);
+}
+
 /* Writes the row's routing, as noria.h describes it, to `out`. */
 DEVICE void choose_experts(const Choice &choice, int row, int32_t *out) {
     constexpr int HELD = 4; /* scores that a lane keeps in registers; it reads the others again */
@@ -39,10 +49,7 @@ DEVICE void choose_experts(const Choice &choice, int row, int32_t *out) {
         total = 0;
         for (int i = lane; i < choice.experts; i += WARP) total += fast_exp2((scores[i] - peak) * LOG2_E);
     }
-    total = lanes_sum(total);
-    int rank = 0;
-    for (int n = 0; n < choice.used; n++) rank += shuffle(own, n) < own;
-    if (lane < choice.used) out[rank] = own, out[choice.used + rank] = __float_as_int(fast_divide(share, total));
+    write_routing(own, fast_divide(share, lanes_sum(total)), choice.used, out);
 }
 
 /* Every path adds a row's experts with this, in ascending order. */

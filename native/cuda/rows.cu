@@ -65,12 +65,6 @@ struct SearchArguments {
     int32_t *indexes;
 };
 
-/* Of the lanes' candidates, the largest key with its lowest index. */
-DEVICE uint2 best_of_warp(uint2 candidate) {
-    uint32_t key = warp_max(candidate.x);
-    return {key, ~warp_max(candidate.x == key ? ~candidate.y : 0)};
-}
-
 __global__ void __launch_bounds__(SEARCH_THREADS) search(SearchArguments a) {
     await_dependencies();
     const float *row = a.rows + (size_t)blockIdx.x * a.width;

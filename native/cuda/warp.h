@@ -48,14 +48,22 @@ DEVICE float2 turn_at(float frequency, int position, int evicted = 0) {
     return {fast_cosine(angle), fast_sine(angle)};
 }
 
+/* Of the lanes' candidates, the largest key with its lowest index. */
+DEVICE uint2 best_of_warp(uint2 candidate) {
+    uint32_t key = warp_max(candidate.x);
+    return {key, ~warp_max(candidate.x == key ? ~candidate.y : 0)};
+}
+
 DEVICE float inverse_rms(float squares, int count, float epsilon) {
     return rsqrtf(fast_divide(squares, count) + epsilon);
 }
 
-/* Both gates are x times a sigmoid. */
-DEVICE float apply_gate(noria_gate gate, float x) {
+/* Every gate is x times a sigmoid. */
+DEVICE float apply_gate(noria_gate gate, float limit, float x, float up) {
+    if (limit) x = x > limit ? limit : x, up = up > limit ? limit : up < -limit ? -limit : up;
     float argument = gate == NORIA_GELU ? 1.59576912f * fmaf(0.044715f * x * x, x, x) : x;
-    return fast_divide(x, 1 + fast_exp2(-LOG2_E * argument));
+    if (gate == NORIA_SHIFTED_SILU) argument = 1.702f * x, up += 1;
+    return fast_divide(x, 1 + fast_exp2(-LOG2_E * argument)) * up;
 }
 
 #endif

@@ -125,22 +125,22 @@ struct WideBlock {
     /* What thread i knows of the i-th row's results. */
     DEVICE RowResult result_of(int row, int end_row) const {
         if (threadIdx.x >= ROWS || row >= end_row) return {0, NORIA_NONE};
-        return {a.input.factors[input_row(row)],
+        return {a.input.factors[input_row(row)] * a.product.share(row),
                 a.routed.mode == Routed::PAIRS_TO_PAIRS ? a.routed.grouping.pairs[row] : row};
     }
 
-    DEVICE void write(RowResult own, Sums &sums) const {
+    DEVICE void write(int expert, RowResult own, Sums &sums) const {
         const Product &product = a.product;
         if (threadIdx.x < ROWS) ((RowResult *)shared_memory())[threadIdx.x] = own;
         __syncthreads();
         int lane = opaque(lane_index()), columns[2];
-        float biases[2];
+        float biases[2], factors[2];
         bool writes[2];
         UNROLLED_FOR (int r = 0; r < 2; r++) {
             int row = strip_of(r) * STRIP_ROWS + (lane >> 2);
-            const float *bias = matrix_of(r).bias;
             writes[r] = row < matrix_of(r).rows && !(r && product.gate);
-            biases[r] = bias && row < matrix_of(r).rows ? bias[row] : 0;
+            biases[r] = row < matrix_of(r).rows ? matrix_of(r).bias(expert, row) : 0;
+            factors[r] = matrix_of(r).factor(expert);
             columns[r] = first_column + row;
         }
         const RowResult *results = (const RowResult *)shared_memory() + (lane & 3) * 2;
@@ -152,11 +152,11 @@ struct WideBlock {
                 RowResult result = results[n / 2 * 8 + n % 2];
                 rows[i] = result.row == NORIA_NONE ? nullptr : product.output + (size_t)result.row * product.width;
                 UNROLLED_FOR (int r = 0; r < 2; r++)
-                    values[i][r] = fmaf(sums[n / 2][2 * r + n % 2], result.factor, biases[r]);
+                    values[i][r] = fmaf(sums[n / 2][2 * r + n % 2], result.factor * factors[r], biases[r]);
             }
             if (product.gate) {
                 UNROLLED_FOR (int i = 0; i < BATCH; i++)
-                    values[i][0] = apply_gate(product.gate, values[i][0]) * values[i][1];
+                    values[i][0] = apply_gate(product.gate, product.limit, values[i][0], values[i][1]);
             }
             UNROLLED_FOR (int n = 0; n < 2 * BATCH; n++) {
                 float before = product.accumulate && rows[n / 2] && writes[n % 2] ? rows[n / 2][columns[n % 2]] : 0;
@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(Method::WARPS *WARP, Method::WARPS < 8 ? 3 : 1
             float sums[Method::ROWS / 8][4] = {};
             RowResult own = block.result_of(first + threadIdx.x, end);
             block.multiply(first, end, sums);
-            block.write(own, sums);
+            block.write(expert, own, sums);
         }
     }
 }

@@ -45,7 +45,7 @@ void host_close(host_tier *host) {
 }
 
 static uint64_t matrix_offset(const noria_weight *stack, int32_t expert) {
-    return stack->offset + (uint64_t)expert * matrix_bytes(stack);
+    return stack->offset + (uint64_t)expert * file_stride(stack);
 }
 
 static void start_read(host_tier *host, int32_t slot, bool is_guess) {

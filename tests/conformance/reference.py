@@ -3,17 +3,31 @@
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-from noria.engine.program import PAGE_POSITIONS, Gate, RopeStyle, Supply
+from noria.engine.program import PAGE_POSITIONS, Gate, RopeStyle, Scoring, Supply
 
 GATES = {
     Gate.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
     Gate.GELU: lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+    Gate.SHIFTED_SILU: lambda x: x * (1 + np.tanh(1.702 * x / 2)) / 2,
 }
+
+
+def apply_gate(kind, limit, gate, up):
+    if limit:
+        gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
+    return GATES[kind](gate) * (up + (kind == Gate.SHIFTED_SILU))
 
 
 def softmax(scores):
     exponentials = np.exp(scores - scores.max(axis=-1, keepdims=True))
     return exponentials / exponentials.sum(axis=-1, keepdims=True)
+
+
+SCORINGS = {
+    Scoring.SOFTMAX: softmax,
+    Scoring.SIGMOID: lambda x: (1 + np.tanh(x / 2)) / 2,
+    Scoring.SQRT_SOFTPLUS: lambda x: np.sqrt(np.logaddexp(x, 0)),
+}
 
 
 def round_to_int8(values, group):
@@ -59,6 +73,12 @@ class Reference:
             x = round_to_int8(x, min(block, self.int8_group))
         return x @ self.values[weight][expert].T
 
+    def projection(self, op, part, weight, x, expert=0):
+        """A product with its factor and its bias."""
+        factor, bias = ((*vectors, None, None, None)[part] for vectors in (op.factors, op.biases))
+        y = self.product(weight, x, expert) * (self.vector(factor)[expert] if factor else 1)
+        return y + (self.vector(bias).reshape(-1, weight.rows)[expert] if bias else 0)
+
     def embed(self, op, _):
         return op.scale * self.values[op.table][0, [token for span in self.spans for token in span.tokens]]
 
@@ -67,10 +87,10 @@ class Reference:
 
     def matmul(self, op, x):
         x = self.normalize(op.norm, x)
-        parts = [self.product(weight, x) for weight in op.weights]
-        for part, bias in zip(parts, op.biases, strict=False):
-            part += self.vector(bias) if bias else 0
-        result = GATES[op.gate](parts[0]) * parts[1] if op.gate else np.hstack(parts)
+        parts = [self.projection(op, part, weight, x) for part, weight in enumerate(op.weights)]
+        result = apply_gate(op.gate, op.limit, *parts) if op.gate else np.hstack(parts)
+        if op.routing:
+            result = result * self.buffers[op.routing][:, 1:]
         return op.scale * result + (self.buffers[op.output] if op.accumulate else 0)
 
     def rotate(self, op, heads, positions):
@@ -126,18 +146,28 @@ class Reference:
 
     def route(self, op, x):
         """Indexes are held as numbers here, where a back end holds their int32 bits."""
-        probabilities = softmax(self.product(op.router, self.normalize(op.norm, x)))
-        chosen = np.sort(np.argsort(-probabilities, axis=1, kind="stable")[:, : op.used], axis=1)
-        shares = np.take_along_axis(probabilities, chosen, axis=1)
+        logits = self.product(op.router, self.normalize(op.norm, x)) + (self.vector(op.bias) if op.bias else 0)
+        scores = SCORINGS[op.scoring](logits)
+        merits = scores + (self.vector(op.selection_bias) if op.selection_bias else 0)
+        groups = merits.reshape(len(x), op.groups, -1)
+        standing = np.argsort(-np.sort(groups)[..., -op.judged_by :].sum(axis=-1), kind="stable").argsort()
+        merits = np.where(standing[..., None] < op.used_groups, groups, -np.inf).reshape(merits.shape)
+        chosen = np.argsort(-merits, axis=1, kind="stable")[:, : op.used]
+        if op.table:
+            tokens = np.array([token for span in self.spans for token in span.tokens])
+            table = np.frombuffer(op.table.values, np.int32).reshape(-1, op.used)
+            chosen = table[self.select(op, tokens) if op.input.outputs_only else tokens]
+        chosen = np.sort(chosen, axis=1)
+        shares = np.take_along_axis(scores, chosen, axis=1)
         return np.hstack([chosen, shares / shares.sum(axis=1, keepdims=True) if op.normalize else shares])
 
     def experts(self, op, x):
         x = self.normalize(op.norm, x)
         chosen, shares = np.hsplit(self.buffers[op.routing], 2)
-        result = self.buffers[op.output].copy()
+        result = np.zeros((len(x), op.output.width)) if op.replace else self.buffers[op.output].copy()
         for expert in np.unique(chosen).astype(int):
             rows, slots = np.nonzero(chosen == expert)
-            gate, up = (self.product(weight, x[rows], expert) for weight in (op.gate, op.up))
-            down = self.product(op.down, GATES[op.activation](gate) * up, expert)
-            result[rows] += op.scale * shares[rows, slots, None] * down
+            gate, up = (self.projection(op, *part, x[rows], expert) for part in enumerate([op.gate, op.up]))
+            down = self.projection(op, 2, op.down, apply_gate(op.activation, op.limit, gate, up), expert)
+            np.add.at(result, rows, op.scale * shares[rows, slots, None] * down)
         return result

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from conformance.harness import assert_close, first_rows, row_errors, run_steps
+from conformance.harness import assert_close, assert_same_bits, first_rows, row_errors, run_steps
 from conformance.reference import Reference
-from noria.engine.program import Buffer, Embed, Experts, Gate, Route
+from noria.engine.program import Buffer, Embed, Experts, Gate, Matmul, Route, Scoring, Select, Weight
+from noria.engine.runtime import LoadMode, Span
 from noria.engine.synthetic import FLOAT_TYPES, TYPES, block_values
 
 
@@ -23,9 +24,9 @@ def routings(backend, sketch, row_counts):
             yield indexes.view(np.int32), shares, *expected, scores
 
 
-def add_route(sketch, fed, router, used, norm=None, normalize=True):
+def add_route(sketch, fed, router, used, norm=None, normalize=True, **rule):
     output = Buffer("routing", 2 * used)
-    return sketch.add(Route(input=fed, output=output, norm=norm, router=router, used=used, normalize=normalize))
+    return sketch.add(Route(input=fed, output=output, norm=norm, router=router, used=used, normalize=normalize, **rule))
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,70 @@ def test_ties_go_to_the_lower_index(backend, sketch, size):
     for indexes, shares, expected_indexes, expected_shares, _ in routings(backend, sketch, [3, 20]):
         np.testing.assert_array_equal(indexes, expected_indexes)
         np.testing.assert_allclose(shares, expected_shares, rtol=1e-5)
+
+
+RULES = {
+    "softmax-groups": {"groups": 8, "used_groups": 3, "normalize": False},
+    "softmax-biases": {"bias": 1, "selection_bias": 0.02},
+    "sigmoid": {"scoring": Scoring.SIGMOID, "normalize": False},
+    "sigmoid-groups": {"scoring": Scoring.SIGMOID, "selection_bias": 1, "groups": 4, "used_groups": 2, "judged_by": 2},
+    "sqrt-softplus": {"scoring": Scoring.SQRT_SOFTPLUS, "bias": 20, "selection_bias": 1},
+    "router-bias": {"bias": 1},
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_rules_of_routing(backend, sketch, rule):
+    count, options = 72, dict(RULES[rule])
+    for name in options.keys() & {"bias", "selection_bias"}:
+        options[name] = sketch.exact(sketch.random.normal(0, options[name], count))
+    scores = sketch.random.permuted(np.tile(np.arange(count) / 16 - 3, (37, 1)), axis=1)
+    add_route(sketch, sketch.feed(scores), sketch.exact(np.eye(count)), used=6, **options)
+    for indexes, shares, expected_indexes, expected_shares, _ in routings(backend, sketch, [2, 37]):
+        np.testing.assert_array_equal(indexes, expected_indexes)
+        np.testing.assert_allclose(shares, expected_shares, rtol=1e-4, atol=1e-12)
+
+
+@pytest.mark.parametrize("outputs_only", [False, True])
+def test_a_table_routes_by_the_token(backend, sketch, outputs_only):
+    listed = sketch.random.integers(0, 8, (30, 3), np.int32)  # some tokens name an expert twice
+    table = Weight("table", 0, listed.size, 1, 1, listed.nbytes, values=listed.tobytes())
+    fed = sketch.feed(sketch.random.integers(-32, 32, (30, 8)) / 16)
+    if outputs_only:
+        fed = sketch.add(Select(input=fed, output=Buffer("kept", 8, True)))
+    router, output = sketch.exact(np.eye(8)), Buffer("routing", 6, outputs_only)
+    sketch.add(Route(input=fed, output=output, router=router, used=3, normalize=True, table=table))
+    step = [Span(range(29, 9, -1), 0, [0], 5), Span([3, 4, 7], 0, [1], 2)]
+    indexes, shares = np.hsplit(backend.run(sketch.program(), [step]), 2)
+    np.testing.assert_array_equal(indexes.view(np.int32), np.sort(listed[[14, 13, 12, 11, 10, 4, 7]]))
+    np.testing.assert_allclose(shares, Reference(sketch.program()).step(step)[:, 3:], rtol=1e-4)
+
+
+def add_vectors(sketch):
+    """Gives the last operation's matrices biases and factors."""
+    op = sketch.ops[-1]
+    stacks = op.weights if isinstance(op, Matmul) else (op.gate, op.up, op.down)
+    biases = tuple(sketch.bias(stack.experts * stack.rows) for stack in stacks)
+    factors = tuple(sketch.exact(sketch.random.uniform(0.3, 3, stack.experts)) for stack in stacks)
+    sketch.ops[-1] = replace(op, biases=biases, factors=factors)
+
+
+@pytest.mark.parametrize("gate", [Gate.NONE, Gate.SILU, Gate.SHIFTED_SILU])
+def test_a_matmul_with_factors_and_a_limit(backend, sketch, gate):
+    weights = (sketch.matrix("Q8_0", 64, 40), sketch.matrix("Q8_0", 64, 40))
+    output = Buffer("result", 40 if gate else 80)
+    sketch.add(Matmul(input=sketch.feed(sketch.lossless(21, 64)), output=output, weights=weights, gate=gate, limit=1.5))
+    add_vectors(sketch)
+    check(backend, sketch, [1, 7, 21])
+
+
+def test_a_matmul_weighed_by_a_routing(backend, sketch):
+    fed = sketch.feed(sketch.lossless(21, 64))
+    routing = add_route(sketch, fed, sketch.matrix("F32", 64, 1), 1, normalize=False, scoring=Scoring.SIGMOID)
+    sketch.add(
+        Matmul(input=fed, output=Buffer("result", 40), weights=(sketch.matrix("Q8_0", 64, 40),), routing=routing)
+    )
+    check(backend, sketch, [1, 7, 21])
 
 
 def add_experts(sketch, rows, types, width, size, count, used, *, in_place=True, normed=True, skew=0, **options):
@@ -130,8 +195,34 @@ def test_gelu_and_scale_into_another_buffer_without_a_norm(backend, sketch):
     check(backend, sketch, [1, 7, 21])
 
 
+@pytest.mark.parametrize("activation", [Gate.SILU, Gate.SHIFTED_SILU])
+def test_each_expert_has_its_own_biases_and_factors(backend, sketch, activation):
+    add_experts(sketch, 21, ["Q8_0"] * 3, 96, 64, count=6, used=3, activation=activation, limit=1.5)
+    add_vectors(sketch)
+    sketch.ops[-1] = replace(sketch.ops[-1], output=Buffer("fresh", 96), replace=True)
+    check(backend, sketch, [1, 7, 21])
+
+
+@pytest.mark.parametrize("load_mode", LoadMode)
+def test_gates_and_ups_may_alternate_in_one_stack(backend, sketch, load_mode):
+    add_experts(sketch, 21, ["Q8_0"] * 3, 256, 32, count=6, used=2)
+    op, steps = sketch.ops[-1], [first_rows(count) for count in (1, 21)]
+    expected = backend.run(sketch.program(), steps)
+    halves = [np.fromfile(sketch.path, np.uint8, w.size, offset=w.offset).reshape(6, -1) for w in (op.gate, op.up)]
+    both = sketch.matrix("Q8_0", 256, 64, 6)
+    with sketch.path.open("r+b") as file:
+        file.seek(both.offset)
+        file.write(np.hstack(halves).tobytes())
+    gate = replace(op.gate, offset=both.offset, expert_stride=both.size // 6)
+    sketch.ops[-1] = replace(op, gate=gate, up=replace(gate, offset=both.offset + both.size // 12))
+    assert_same_bits(backend.run(sketch.program(), steps, load_mode=load_mode), expected)
+    streams = {"expert_cache_bytes": 1 << 17, "gpu_expert_cache_bytes": 1 << 18 if backend.gpu else 0}
+    assert_same_bits(backend.run(sketch.program(), steps, **streams), expected)
+
+
 def test_shares_of_the_experts_add_up_to_all_of_them(backend, sketch):
     add_experts(sketch, 21, ["Q8_0"] * 3, 64, 32, count=6, used=2)
+    add_vectors(sketch)
     whole, steps = sketch.ops[-1], [first_rows(count) for count in (1, 7, 21)]
     expected, found = backend.run(sketch.program(), steps), 0
     for first, count in [(0, 1), (1, 3), (4, 2)]:

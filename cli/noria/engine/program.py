@@ -26,6 +26,13 @@ class Gate(IntEnum):
     NONE = lib.NORIA_NO_GATE
     SILU = lib.NORIA_SILU
     GELU = lib.NORIA_GELU
+    SHIFTED_SILU = lib.NORIA_SHIFTED_SILU
+
+
+class Scoring(IntEnum):
+    SOFTMAX = lib.NORIA_SOFTMAX
+    SIGMOID = lib.NORIA_SIGMOID
+    SQRT_SOFTPLUS = lib.NORIA_SQRT_SOFTPLUS
 
 
 class RopeStyle(IntEnum):
@@ -60,7 +67,7 @@ class Split(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """`experts` matrices of `rows` by `columns`: `size` bytes of a file, or F32 `values`."""
+    """`experts` matrices of `rows` by `columns`: `size` bytes of a file, or `values`."""
 
     name: str
     type: int
@@ -72,6 +79,7 @@ class Weight:
     offset: int = 0
     values: bytes | None = None
     row_stride: int = 0  # in the file, for some columns of a wider matrix
+    expert_stride: int = 0  # in the file, for some rows of each of a stack's matrices
 
     @staticmethod
     def vector(name: str, values: Iterable[float]) -> "Weight":
@@ -196,8 +204,11 @@ class Matmul(Op):
     norm: Norm | None = None
     weights: tuple[Weight, ...]
     biases: tuple[Weight | None, ...] = ()
+    factors: tuple[Weight | None, ...] = ()
     gate: Gate = Gate.NONE
+    limit: float = 0.0
     scale: float = 1.0
+    routing: Buffer | None = None
     accumulate: bool = False
 
 
@@ -226,8 +237,15 @@ class Route(Op):
     kind = "route"
     norm: Norm | None = None
     router: Weight
+    bias: Weight | None = None
+    selection_bias: Weight | None = None
     used: int
+    scoring: Scoring = Scoring.SOFTMAX
     normalize: bool
+    groups: int = 1
+    used_groups: int = 1
+    judged_by: int = 1
+    table: Weight | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,7 +257,10 @@ class Experts(Op):
     gate: Weight
     up: Weight
     down: Weight
+    biases: tuple[Weight | None, ...] = ()
+    factors: tuple[Weight | None, ...] = ()
     activation: Gate
+    limit: float = 0.0
     scale: float = 1.0
     first_expert: int = 0
     replace: bool = False
@@ -403,9 +424,9 @@ class NativeProgram:
         return self._owned[-1]
 
     def _weight(self, weight: Weight) -> dict[str, Any]:
-        names = ("file", "offset", "type", "columns", "rows", "experts", "row_stride")
+        names = ("file", "offset", "type", "columns", "rows", "experts", "row_stride", "expert_stride")
         fields = {name: getattr(weight, name) for name in names}
-        values = ffi.NULL if weight.values is None else ffi.cast("float *", self._array("char", weight.values))
+        values = ffi.NULL if weight.values is None else self._array("char", weight.values)
         return fields | {"name": self._array("char", weight.name.encode()), "values": values}
 
     def _state(self, state: State) -> dict[str, Any]:

@@ -4,19 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 
-from noria.engine.binding import lib
 from noria.engine.program import (
     Attention,
     Buffer,
     Embed,
-    Experts,
     Gate,
     Matmul,
     Norm,
     Op,
     Program,
     RopeStyle,
-    Route,
     Select,
     Split,
     State,
@@ -25,12 +22,11 @@ from noria.engine.program import (
 )
 from noria.errors import UsageError
 from noria.models.heads import Heads, read_heads
-from noria.models.scales import fold_scales
+from noria.models.scales import attach_scales
 from noria.models.source import Source
 
 TOKEN_TABLE = "token_embd.weight"
 SUPPLIED = {Supply.KEYS_AND_VALUES: ["attn_k", "attn_v"], Supply.KEYS: ["attn_k"], Supply.NOTHING: []}
-SOFTMAX_GATING = 1
 
 
 @cache
@@ -51,15 +47,25 @@ class Decoder:
         self.residual_scale = 1.0
 
         self._file_layers = source.count("block_count")
-        if num_layers is not None and not 1 <= num_layers <= self._file_layers:
-            raise UsageError(f"--num-layers is {num_layers}, but the model has {self._file_layers} layers")
-        self.n_layers = num_layers or self._file_layers
+        own_layers = self._file_layers - self._prediction_layers()
+        if num_layers is not None and not 1 <= num_layers <= own_layers:
+            raise UsageError(f"--num-layers is {num_layers}, but the model has {own_layers} layers")
+        self.n_layers = num_layers or own_layers
         self.lookahead = lookahead
         self.layer = 0
         self.is_last_layer = False  # no later block mixes rows
         self.outputs_only = False
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
         self._ops: list[Op] = []
+
+    def _prediction_layers(self) -> int:
+        """The last blocks may predict further tokens, and are not run. Some files name them without counting them."""
+        source, key = self.source, "nextn_predict_layers"
+        if source.setting(key, 0) == 0:
+            return 0
+        count = source.count(key, most=self._file_layers - 1)
+        first = f"blk.{self._file_layers - count}."
+        return count if source.has(first + "nextn.eh_proj.weight") or not source.has(first + "attn_norm.weight") else 0
 
     @cached_property
     def heads(self) -> Heads:
@@ -136,29 +142,6 @@ class Decoder:
         gated = self.project(self.buffer("gated", size), norm, parts, Split.OUTPUTS, gate)
         self.add_to_hidden(gated, "ffn_down")
 
-    def experts(self, activation: Gate = Gate.SILU) -> None:
-        count = self.source.count("expert_count")
-        size = self._expert_size()
-        if self.source.setting("expert_gating_func", SOFTMAX_GATING) != SOFTMAX_GATING:
-            self.source.refuse("expert_gating_func", f"{SOFTMAX_GATING}, softmax")
-        routing = self._route("routing", self.layer)
-        lookahead = self._route("lookahead", self.layer + 1) if self.lookahead and not self.is_last_layer else None
-        self.emit(
-            Experts(
-                input=self.hidden,
-                output=self.hidden,
-                norm=self.norm(self.name("ffn_norm"), self.width),
-                routing=routing,
-                lookahead=lookahead,
-                gate=self.source.matrix(self.name("ffn_gate_exps.weight"), self.width, size, count),
-                up=self.source.matrix(self.name("ffn_up_exps.weight"), self.width, size, count),
-                down=self.source.matrix(self.name("ffn_down_exps.weight"), size, self.width, count),
-                activation=activation,
-                scale=self.residual_scale * self.source.number("expert_weights_scale", 1.0),
-                split=Split.EXPERTS,
-            )
-        )
-
     def head(self, scale: float = 1.0) -> None:
         weight = self.vocabulary_matrix("output.weight" if self.source.has("output.weight") else TOKEN_TABLE)
         self.emit(
@@ -174,7 +157,7 @@ class Decoder:
         )
 
     def finish(self) -> Program:
-        ops = fold_scales(self.source, self._ops)
+        ops = attach_scales(self.source, self._ops)
         self.source.refuse_unused(dropped_layers=range(self.n_layers, self._file_layers))
         return Program(self.source.file.paths, ops, self.context_length)
 
@@ -222,21 +205,3 @@ class Decoder:
     def add_to_hidden(self, source: Buffer, part: str) -> None:
         matmul = self.matmul(source, self.hidden, {part: self.width})
         self.emit(replace(matmul, scale=self.residual_scale, accumulate=True, split=Split.INPUTS))
-
-    def _expert_size(self) -> int:
-        """Mixtral and Granite give it as the feed-forward length; early Qwen3 files do not give it."""
-        return self.source.count("expert_feed_forward_length", self.source.shape(self.name("ffn_gate_exps.weight"))[1])
-
-    def _route(self, target: str, layer: int) -> Buffer:
-        count = self.source.count("expert_count")
-        used = self.source.count("expert_used_count", most=min(count, lib.NORIA_MAX_USED_EXPERTS))
-        return self.emit(
-            Route(
-                input=self.hidden,
-                output=self.buffer(target, 2 * used),
-                norm=self.norm(f"blk.{layer}.ffn_norm", self.width),
-                router=self.source.matrix(f"blk.{layer}.ffn_gate_inp.weight", self.width, count),
-                used=used,
-                normalize=bool(self.source.setting("expert_weights_norm", True)),
-            )
-        )

@@ -3,6 +3,7 @@
 from noria.engine.program import RopeStyle
 from noria.models.blocks import Decoder
 from noria.models.family import Family
+from noria.models.mixture import mixture
 
 
 def build(model: Decoder) -> None:
@@ -14,7 +15,7 @@ def build(model: Decoder) -> None:
     for _ in model.layers():
         model.attention(scale=source.number("attention.scale", model.heads.size**-0.5))
         if model.has_experts:
-            model.experts()
+            mixture(model)
         else:
             model.feed_forward()
     model.head(scale=1 / source.number("logit_scale"))

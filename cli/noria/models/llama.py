@@ -3,6 +3,7 @@
 from noria.engine.program import RopeStyle
 from noria.models.blocks import Decoder
 from noria.models.family import Family
+from noria.models.mixture import mixture
 
 
 def build(model: Decoder) -> None:
@@ -10,7 +11,7 @@ def build(model: Decoder) -> None:
     for _ in model.layers():
         model.attention()
         if model.has_experts:
-            model.experts()
+            mixture(model)
         else:
             model.feed_forward()
     model.head()

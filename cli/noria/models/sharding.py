@@ -72,7 +72,8 @@ def _cut_columns(weight: Weight, span: range) -> Weight:
 
 def _cut_experts(stack: Weight, span: range) -> Weight:
     size = stack.size // stack.experts
-    return replace(stack, experts=len(span), size=len(span) * size, offset=stack.offset + span.start * size)
+    offset = stack.offset + span.start * (stack.expert_stride or size)
+    return replace(stack, experts=len(span), size=len(span) * size, offset=offset)
 
 
 def _times(span: range, factor: int) -> range:
@@ -94,6 +95,7 @@ class _Cutter:
         self._heads_of: dict[State, Share] = {}  # the query heads of all that use each
         self._inner = Share(range(0))  # of the values between a block's first matrices and its last
         self._heads = self._kv_heads = range(0)
+        self._sum_is_open = False  # routed experts have left their sum over the ranks to the shared one
 
     def cut(self, op: Op, later: Sequence[Op]) -> Op:
         match op:
@@ -114,7 +116,7 @@ class _Cutter:
             case Matmul(split=Split.INPUTS):
                 return self._keep_columns(op)
             case Experts(split=Split.EXPERTS):
-                return self._experts(op)
+                return self._experts(op, later)
         return op
 
     @staticmethod
@@ -163,17 +165,19 @@ class _Cutter:
     def _keep_columns(self, op: Matmul) -> Matmul:
         """Rank 0 alone carries the residual and the bias into the sum."""
         is_first = self._shard.rank == 0
+        continues, self._sum_is_open = self._sum_is_open, False
         return replace(
             op,
             input=self._inner_buffer(op.input),
             weights=(_cut_columns(op.weights[0], self._inner.span),),
             biases=op.biases if is_first else (),
-            accumulate=op.accumulate and is_first,
+            accumulate=op.accumulate and (is_first or continues),
             scale=op.scale * self._inner.counts,
             summed=True,
         )
 
-    def _experts(self, op: Experts) -> Experts:
+    def _experts(self, op: Experts, later: Sequence[Op]) -> Experts:
+        self._sum_is_open = later[0].split is Split.INPUTS and later[0].output is op.output
         span, counts = self._shard.of(op.gate.experts)
         return replace(
             op,
@@ -181,9 +185,9 @@ class _Cutter:
             up=_cut_experts(op.up, span),
             down=_cut_experts(op.down, span),
             first_expert=span.start,
-            replace=self._shard.rank > 0,
+            replace=op.replace or self._shard.rank > 0,
             scale=op.scale * counts,
-            summed=True,
+            summed=not self._sum_is_open,
         )
 
 

@@ -35,10 +35,10 @@ class Source:
             self.fail(f"the metadata has no {name}")
         return value
 
-    def count(self, key: str, default: int | None = None, most: int = MAX_DIMENSION) -> int:
+    def count(self, key: str, default: int | None = None, most: int = MAX_DIMENSION, least: int = 1) -> int:
         value = self.setting(key, default)
-        if type(value) is not int or not 1 <= value <= most:
-            self.fail(f"{self.architecture}.{key} is {value!r:.60}, but must be a whole number from 1 to {most}")
+        if type(value) is not int or not least <= value <= most:
+            self.fail(f"{self.architecture}.{key} is {value!r:.60}, but must be a whole number from {least} to {most}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -85,6 +85,16 @@ class Source:
         if not all(0 < value < math.inf for value in values):
             self.fail(f"the tensor {name} must hold positive numbers")
         return values
+
+    def indexes(self, name: str, columns: int, rows: int, below: int) -> Weight:
+        """A table of I32, as one vector of those bits."""
+        found, tensor = self.shape(name), self.file.tensors[name]
+        if type_name(tensor.type) != "I32" or found != (columns, rows, 1, 1):
+            self.fail(f"the tensor {name} must be I32, with the shape {[columns, rows]}")
+        if max(array("I", self.file.read(tensor))) >= below:
+            self.fail(f"the tensor {name} must hold numbers from 0 to {below - 1}")
+        weight = Weight(name, F32, columns * rows, 1, 1, tensor.size, tensor.file, tensor.offset)
+        return self._weights.setdefault(name, weight)
 
     def refuse_unused(self, dropped_layers: range) -> None:
         """Ignoring a tensor or a rope setting would give wrong answers without a sign."""

@@ -1,10 +1,13 @@
 /* Matrix products: the walk over register tiles, and what becomes of their sums. */
 #include "tiles.h"
 
-INLINE vf32 apply_gate(noria_gate gate, vf32 x) {
+INLINE vf32 apply_gate(noria_gate gate, float limit, vf32 x, vf32 up) {
+    if (limit) x = smaller(splat(limit), x), up = larger(splat(-limit), smaller(splat(limit), up));
+    vf32 argument = x;
     /* GELU's tanh form is x * sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)). */
-    vf32 argument = gate == NORIA_GELU ? x * fused(x * x, splat(0.0713548163f), splat(1.59576912f)) : x;
-    return x / (1 + exponential(-argument));
+    if (gate == NORIA_GELU) argument = x * fused(x * x, splat(0.0713548163f), splat(1.59576912f));
+    if (gate == NORIA_SHIFTED_SILU) argument = x * 1.702f, up += 1;
+    return x / (1 + exponential(-argument)) * up;
 }
 
 INLINE float *output_of(const product *p, int token) {
@@ -13,13 +16,15 @@ INLINE float *output_of(const product *p, int token) {
 
 INLINE void finish(const product *p, token_sums *sums, token_sums *up_sums, int first_token, int tokens, int first_row,
                    int rows) {
+    vf32 factors[2];
+    for (int part = 0; part < 2; part++) factors[part] = splat(p->parts[part].factor ? *p->parts[part].factor : 1);
     for (int index = 0; rows > 0; index++, first_row += LANES, rows -= LANES) {
         vf32 biases[2] = {0};
         for (int part = 0; part < 2; part++)
             if (p->parts[part].bias) biases[part] = load_some(p->parts[part].bias + first_row, rows);
         for (int t = 0; t < tokens; t++) {
-            vf32 y = sums[t][index] + biases[0];
-            if (p->gate) y = apply_gate(p->gate, y) * (up_sums[t][index] + biases[1]);
+            vf32 y = fused(sums[t][index], factors[0], biases[0]);
+            if (p->gate) y = apply_gate(p->gate, p->limit, y, fused(up_sums[t][index], factors[1], biases[1]));
             vf32 scale = splat(p->shares ? p->scale * p->shares[first_token + t] : p->scale);
             float *out = output_of(p, first_token + t) + first_row;
             store_some(out, p->accumulate ? fused(y, scale, load_some(out, rows)) : y * scale, rows);
