@@ -76,7 +76,7 @@ def plan(
     job = current_job.get()
 
     def draw(request: PlanRequest, notify: Callable[[str], None]) -> Blueprint:
-        return draw_up(file, request, settings, machine.device, machine.num_layers, notify, job.post)
+        return draw_up(file, request, settings, machine.device, machine.num_layers, notify, job.post, machine.passes)
 
     blueprint = job.agree(draw, request, console.notice)
     trained = blueprint.program.context_length

@@ -123,6 +123,7 @@ class MachineOptions:
         "-ctv", "--cache-type-v", parse=_cache_type, metavar="f16", help="How values are stored."
     )
     num_layers: int | None = option("--num-layers", parse=whole(1), help="Run only the first N layers, for testing.")
+    passes: int | None = option("--passes", parse=whole(1), help="Passes of a looped or two-pass model (default: all).")
 
 
 @dataclass

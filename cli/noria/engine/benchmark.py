@@ -47,18 +47,21 @@ class Benchmark:
     def _feed(self, count: int, width: int) -> Feed:
         return Feed(self.sequence, self._random.choices(range(self.runtime.program.n_logits), k=count), width)
 
+    def _return_to(self, depth: int) -> None:
+        self.sequence.roll_back(depth)
+        missing = depth - len(self.sequence.tokens)
+        self.scheduler.run(self._feed(missing, missing))
+
     def prepare(self, trial: Trial, warm_up: bool) -> None:
         """Fill the context to the trial's depth. The warm-up is llama-bench's: the prompt, or one token."""
-        self.sequence.roll_back(trial.n_depth)
-        missing = trial.n_depth - len(self.sequence.tokens)
-        self.scheduler.run(self._feed(missing, missing))
+        self._return_to(trial.n_depth)
         if warm_up:
             self.scheduler.run(self._feed(trial.n_prompt or 1, trial.n_prompt or 1))
 
     def measure(self, trial: Trial, repetitions: int) -> Measurement:
         before, seconds, positions = self.runtime.stats(), [], 0
         for _ in range(repetitions):
-            self.sequence.roll_back(trial.n_depth)
+            self._return_to(trial.n_depth)
             feed = self._feed(trial.n_tokens, trial.n_prompt or 1)
             start = time.perf_counter()
             self.scheduler.run(feed)

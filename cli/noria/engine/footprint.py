@@ -4,7 +4,7 @@ from functools import cached_property
 
 from noria.engine.binding import lib
 from noria.engine.pages import pages_for
-from noria.engine.program import Buffer, Experts, Place, Program, State, Weight
+from noria.engine.program import Buffer, Experts, FixedState, Place, Program, State, Weight
 
 TILE_ROWS = {Place.CPU: 512, Place.GPU: 2048}
 GPU_COLUMN_MULTIPLE, GPU_ROW_MULTIPLE = 256, 8
@@ -56,6 +56,11 @@ class Footprint:
     @cached_property
     def page_bytes(self) -> int:
         return sum(state.page_bytes for op in self.ops for state in op.uses(State))
+
+    @cached_property
+    def fixed_bytes(self) -> int:
+        """Of one slot of fixed-size state."""
+        return sum(state.slot_bytes for op in self.ops for state in op.uses(FixedState))
 
     def state_bytes(self, positions: int) -> int:
         return pages_for(positions) * self.page_bytes

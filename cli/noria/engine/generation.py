@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from noria.engine.binding import ffi
 from noria.engine.loading import Engine
 from noria.engine.pages import PagedSequence
+from noria.engine.program import LOOSE_ROWS
 from noria.engine.runtime import NARROW_ROWS, Logits, Span
 from noria.engine.sampling import Sampler, SamplingOptions, TokenProbability, log_probabilities, top_logits
 from noria.engine.scheduler import Job
@@ -80,6 +81,8 @@ class Generation(Job):
         self.sampler = Sampler(request.sampling, self._n_logits, self._end_tokens if request.ignore_eos else ())
         # A GPU rounds wider steps differently, so there a longer draft could change the output.
         self._longest_draft = NARROW_ROWS - 1 if engine.blueprint.plan.gpu_device else self._context
+        if sequence.slots:  # a longer one could not be taken back
+            self._longest_draft = min(self._longest_draft, LOOSE_ROWS)
         self._draft: list[int] = []
         self.reply = Reply(tokenizer, request.prompt, request.stops, request.shown)
         self.priority = request.priority

@@ -11,6 +11,7 @@ from noria.engine.plan import MemoryPlan, PlanRequest, plan_memory
 from noria.engine.program import Place, Program
 from noria.engine.runtime import Control, Repack, Runtime, Settings
 from noria.engine.scheduler import Scheduler
+from noria.engine.slots import SlotChain, SlotPool
 from noria.errors import Cancelled
 from noria.files.gguf_reader import ModelFile
 from noria.models import build_program
@@ -48,9 +49,10 @@ def draw_up(
     num_layers: int | None,
     notify: Callable[[str], None],
     post: Post | None = None,
+    passes: int | None = None,
 ) -> Blueprint:
     post = post or Post()
-    program = build_program(file, num_layers=num_layers, lookahead=True)
+    program = build_program(file, num_layers=num_layers, lookahead=True, passes=passes)
     gpu = select_gpu("cpu" if device == "auto" and request.gpu_layers == 0 else device, notify, *post.gpu_turn)
     plan = plan_memory(shard_program(program, post.shard), replace(request, local_ranks=post.local_ranks), gpu)
     for notice in plan.notices:
@@ -68,10 +70,11 @@ class Engine:
         self.context = blueprint.plan.context
         self.runtime = Runtime(blueprint.plan.program, blueprint.settings, control)
         self.pool = PagePool(blueprint.settings.max_pages, self.runtime.copy_page)
+        self.slot_pool = SlotPool(blueprint.plan.slots) if blueprint.program.fixed_states else None
         self.scheduler = Scheduler(self.runtime)
 
     def new_sequence(self) -> PagedSequence:
-        return PagedSequence(self.pool)
+        return PagedSequence(self.pool, self.slot_pool and SlotChain(self.slot_pool))
 
     @property
     def backend(self) -> str:

@@ -2,10 +2,14 @@
 
 import heapq
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from noria.engine.program import PAGE_POSITIONS
 from noria.engine.runtime import Span
 from noria.errors import NoriaError
+
+if TYPE_CHECKING:
+    from noria.engine.slots import SlotChain
 
 
 def pages_for(positions: int) -> int:
@@ -63,19 +67,24 @@ class PagedSequence:
     so the sequence stays valid.
     """
 
-    def __init__(self, pool: PagePool) -> None:
-        self.pool = pool
+    def __init__(self, pool: PagePool, slots: "SlotChain | None" = None) -> None:
+        self.pool, self.slots = pool, slots  # a model without fixed-size state has no slots
         self.tokens: list[int] = []
         self.pages: list[int] = []
         self.own_from = 0  # other holders of its pages may read, or write, the positions before this one
 
     def prepare(self, tokens: Sequence[int], outputs: int) -> Span:
+        self.reserve(len(tokens))
+        legs = self.slots.prepare(len(tokens), outputs) if self.slots else ()
+        return Span(tokens, len(self.tokens), self.pages, outputs, legs)
+
+    def reserve(self, count: int) -> None:
+        """Have pages of its own for that many more positions."""
         position = len(self.tokens)
         if position < self.own_from:
             self._unshare(position)
-        while len(self.pages) * PAGE_POSITIONS < position + len(tokens):
+        while len(self.pages) * PAGE_POSITIONS < position + count:
             self.pages.append(self.pool.take())
-        return Span(tokens, position, self.pages, outputs)
 
     def _unshare(self, position: int) -> None:
         """Copy on write. The sequence that began a page appends to it in place, since others read only its start."""
@@ -91,10 +100,12 @@ class PagedSequence:
 
     def commit(self, span: Span) -> None:
         self.tokens += span.tokens
+        if self.slots:
+            self.slots.commit()
 
     def roll_back(self, length: int) -> None:
-        """Keep at most the first `length` tokens."""
-        del self.tokens[length:]
+        """Keep at most the first `length` tokens. With fixed-size state, only as many as a checkpoint allows."""
+        del self.tokens[self.slots.roll_back(length) if self.slots else length :]
         while len(self.pages) > pages_for(len(self.tokens)):
             self.pool.give_back(self.pages.pop())
 

@@ -10,6 +10,7 @@ from noria.engine.footprint import Footprint, host_slot_bytes
 from noria.engine.pages import pages_for
 from noria.engine.program import PAGE_POSITIONS, Experts, Place, Program
 from noria.engine.runtime import Settings
+from noria.engine.slots import fewest_slots, most_slots
 from noria.errors import NoriaError, UsageError
 
 MIB = 1 << 20
@@ -71,6 +72,7 @@ class MemoryPlan:
     outputs: int
     sequences: int
     pool: int  # positions; at least one window
+    slots: int  # of fixed-size state
     host: Budget
     gpu: Budget | None
     gpu_device: devices.Gpu | None
@@ -89,6 +91,7 @@ class MemoryPlan:
             max_outputs=self.outputs,
             max_sequences=self.sequences,
             max_pages=pages_for(self.pool),
+            max_slots=most_slots(self.sequences),  # the same on every rank
             gpu_plugin=self.gpu_device.plugin if self.gpu_device else None,
             gpu_index=self.gpu_device.index if self.gpu_device else 0,
             expert_cache_bytes=self.host.expert_cache,
@@ -100,6 +103,9 @@ class MemoryPlan:
         lines = {"window": f"{self.context} tokens, up to {self.rows} a step", "host memory": str(self.host)}
         if self.sequences > 1 or self.pool > self.context:
             lines["pool"] = f"{self.pool} tokens for up to {self.sequences} requests at once"
+        if self.program.fixed_states:
+            size = show_size(sum(state.slot_bytes for state in self.program.fixed_states))
+            lines["recurrent state"] = f"up to {self.slots} slots of {size}, counted with the KV"
         if self.gpu:
             lines["GPU memory"] = str(self.gpu)
         if self.program.experts_ops:
@@ -134,6 +140,7 @@ class _Memory:
         self.needs = Footprint(program, place)
         self.limit, self.runtime, self.outputs = limit, runtime, request.outputs
         self.streams = False
+        self.state_slots = fewest_slots(request.sequences)
         self.slots = [(self.needs.slot_bytes(op), op.gate.experts) for op in self.needs.experts_ops]
         self.cached: list[tuple[int, int]] = []  # slot size and count for each layer that this memory caches
         self.asked_cache = request.expert_cache if place == Place.CPU else request.gpu_expert_cache
@@ -156,7 +163,7 @@ class _Memory:
             limit=self.limit,
             weights=self.needs.other_weight_bytes + (0 if self.streams else self.needs.expert_bytes),
             expert_cache=min(self.asked_cache or self.least_cache, self.full_cache),
-            state=self.needs.state_bytes(context),
+            state=self.needs.state_bytes(context) + self.state_slots * self.needs.fixed_bytes,
             work=self.needs.work_bytes(rows, min(self.outputs, rows), self.streams),
             runtime=self.runtime,
         )
@@ -221,6 +228,18 @@ class _Planner:
                 rows //= 2
         return rows
 
+    def _add_checkpoints(self, rows: int) -> int:
+        """The slots of fixed-size state, as far as spare ones take a quarter of the memory or an eighth of a cache."""
+        slots = most_slots(self.request.sequences)
+        for memory in self.memories:
+            if memory.needs.fixed_bytes:
+                share = 8 if memory.cached and not memory.asked_cache else 4
+                spare = max(memory.budget(self.least_context, rows).spare, 0)
+                slots = min(slots, memory.state_slots + spare // share // memory.needs.fixed_bytes)
+        for memory in self.memories:
+            memory.state_slots = slots
+        return slots
+
     def _context(self, rows: int) -> int:
         if self.request.context:
             return self.request.context
@@ -272,6 +291,7 @@ class _Planner:
 
     def finish(self, notices: list[str]) -> MemoryPlan:
         rows = self._rows()
+        slots = self._add_checkpoints(rows)
         context = self._context(rows)
         rows = min(rows, context)
         pool = self._pool(context, rows)
@@ -286,6 +306,7 @@ class _Planner:
             outputs=min(self.request.outputs, rows),
             sequences=self.request.sequences,
             pool=pool,
+            slots=slots,
             host=host,
             gpu=gpu,
             gpu_device=self.gpu_device,

@@ -320,6 +320,7 @@ class DeltaRule(Op):
 @dataclass(frozen=True, kw_only=True)
 class DecayingSum(Op):
     kind = "decaying_sum"
+    fixed_state: FixedState
     decays: Weight
 
 

@@ -13,11 +13,19 @@ from noria.engine.pages import PagePool, PoolFull
 from noria.engine.program import LOOSE_ROWS
 from noria.engine.runtime import NARROW_ROWS, Leg
 
-SLOTS_OF_A_SEQUENCE = 2  # a step's source and its target
 KEPT_CHECKPOINTS = 6
 _UNSETTLED_ROWS = 3  # replaying so few costs less than writing the state after each
 _QUESTION_ROWS = 256  # prompts tend to differ near their ends
 _CHECKPOINT_ROWS = 1024  # of generated text between checkpoints
+
+
+def fewest_slots(sequences: int) -> int:
+    """Each step's source and target, and one checkpoint."""
+    return 2 * sequences + 1
+
+
+def most_slots(sequences: int) -> int:
+    return 4 * sequences + KEPT_CHECKPOINTS - 1
 
 
 class Checkpoint(NamedTuple):

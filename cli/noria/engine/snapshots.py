@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain, starmap
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -9,16 +10,18 @@ from xxhash import xxh3_128_hexdigest
 from noria.engine.binding import LIBRARY_FOLDER
 from noria.engine.loading import Engine
 from noria.engine.pages import PagedSequence, common_prefix, pages_for
-from noria.engine.program import PAGE_POSITIONS, Route
+from noria.engine.program import LOOSE_ROWS, PAGE_POSITIONS, Route
 from noria.engine.scheduler import Feed
+from noria.engine.slots import Checkpoint, SlotChain, reach
 from noria.files.fingerprint import fingerprint
 from noria.files.reporter import Reporter
 from noria.files.saved_state import Header, StateMiss, StateReader, open_state, write_state
 
+SAVED_CHECKPOINTS = 4  # the end, the last prompt's end, and two earlier places
 _REASONS = {
     "build": "it was made by another build of Noria",
     "weights": "it was made from other weights",
-    "program": "it was made with other model settings, such as --num-layers",
+    "program": "it was made with other model settings, such as --num-layers or --passes",
     "ranks": "it was made with another number of ranks",
     "backend": "it was made on another back end or CPU tier",
     "placement": "it was made with other layers on the GPU (-ngl, --cpu-moe)",
@@ -60,24 +63,29 @@ class Snapshots:
         }
 
     def save(self, path: Path, sequence: PagedSequence) -> None:
-        count, page_bytes, written = pages_for(len(sequence.tokens)), self._runtime.page_bytes, 0
-        header = Header(self.identity, sequence.tokens, page_bytes, count)
+        runtime, count, written = self._runtime, pages_for(len(sequence.tokens)), 0
+        checkpoints = sequence.slots.checkpoints[-SAVED_CHECKPOINTS:] if sequence.slots else []
+        extents = [[checkpoint.settled, checkpoint.length] for checkpoint in checkpoints]
+        header = Header(self.identity, sequence.tokens, runtime.page_bytes, count, runtime.slot_bytes, extents)
+        total = count * header.page_bytes + len(checkpoints) * header.slot_bytes
 
-        def pages() -> Iterator[bytearray]:
+        def blocks() -> Iterator[bytearray]:
             nonlocal written
-            for page in sequence.pages[:count]:
-                yield self._runtime.read_page(page)
-                written += page_bytes
+            for block in chain(map(runtime.read_page, sequence.pages[:count]), starmap(runtime.read_slot, checkpoints)):
+                yield block
+                written += len(block)
 
-        with self._reporter.bar("saving", "B", lambda: (written, count * page_bytes)):
-            write_state(path, header, pages())
+        with self._reporter.bar("saving", "B", lambda: (written, total)):
+            write_state(path, header, blocks())
 
     def wipe_past_the_end(self, sequence: PagedSequence) -> None:
         """The last page still holds the KV of tokens that were rolled back. Only the back end knows where."""
-        start = len(sequence.tokens) - len(sequence.tokens) % PAGE_POSITIONS
-        if tail := sequence.tokens[start:]:
-            sequence.roll_back(start)
-            self._runtime.write_page(sequence.prepare(tail, 0).pages[-1], bytes(self._runtime.page_bytes))
+        tokens = list(sequence.tokens)
+        if self._runtime.page_bytes and (partial := len(tokens) % PAGE_POSITIONS):
+            sequence.roll_back(len(tokens) - partial)
+            tail = tokens[len(sequence.tokens) :]
+            sequence.reserve(len(tail))
+            self._runtime.write_page(sequence.pages[-1], bytes(self._runtime.page_bytes))
             self._engine.scheduler.run(Feed(sequence, tail, len(tail)))
 
     def _check(self, header: Header) -> None:
@@ -86,28 +94,62 @@ class Snapshots:
                 raise StateMiss(reason)
         if (header.page_bytes, header.n_pages) != (self._runtime.page_bytes, pages_for(len(header.tokens))):
             raise StateMiss("it is damaged")
+        extents = header.checkpoints
+        if header.slot_bytes != self._runtime.slot_bytes or (extents and not header.slot_bytes):
+            raise StateMiss("it is damaged")
+        if not all(
+            0 <= settled <= length <= min(settled + LOOSE_ROWS, len(header.tokens)) for settled, length in extents
+        ):
+            raise StateMiss("it is damaged")
 
     def restore(self, path: Path, sequence: PagedSequence, prompt: Sequence[int] | None = None) -> list[int]:
         """Replace the sequence by as much of the state as `prompt` shares, or the window holds, if that gains.
 
-        Returns all the file's tokens. Raises StateMiss, or OSError if the file cannot be read.
+        Returns the file's tokens, or those that it can resume from if `prompt` shares more.
+        Raises StateMiss, or OSError if the file cannot be read.
         """
         with open_state(path) as file:
             reader = StateReader(file)
             self._check(reader.header)
             tokens = reader.header.tokens
-            length = min(len(tokens) if prompt is None else common_prefix(tokens, prompt), self._engine.context)
-            if common_prefix(sequence.tokens, tokens if prompt is None else prompt) >= length:
-                return tokens
-            sequence.roll_back(0)
-            try:
-                with self._reporter.bar("restoring", "tok", lambda: (len(sequence.tokens), length)):
-                    for page in reader.pages(pages_for(length)):
-                        start = len(sequence.tokens)
-                        span = sequence.prepare(tokens[start : min(start + PAGE_POSITIONS, length)], 0)
-                        self._runtime.write_page(span.pages[-1], page)
-                        sequence.commit(span)
-            except StateMiss:
+            length = shared = min(
+                len(tokens) if prompt is None else common_prefix(tokens, prompt), self._engine.context
+            )
+            stored = [Checkpoint(index, *extent) for index, extent in enumerate(reader.header.checkpoints)]
+            if sequence.slots:
+                shared = min(shared, len(prompt) - 1) if prompt else shared
+                length = reach(stored, shared)
+            if common_prefix(sequence.tokens, tokens if prompt is None else prompt) < length:
                 sequence.roll_back(0)
-                raise
+                try:
+                    self._read_pages(reader, sequence, length)
+                    if sequence.slots:
+                        usable = [checkpoint for checkpoint in stored if checkpoint.settled <= length]
+                        self._read_slots(reader, sequence.slots, usable, length)
+                except BaseException:
+                    sequence.roll_back(0)
+                    raise
+        if sequence.slots and length < shared:
+            sequence.slots.want_checkpoint(shared)
+            return tokens[:length]
         return tokens
+
+    def _read_pages(self, reader: StateReader, sequence: PagedSequence, length: int) -> None:
+        with self._reporter.bar("restoring", "tok", lambda: (len(sequence.tokens), length)):
+            for page in reader.pages(pages_for(length)):
+                start = len(sequence.tokens)
+                sequence.reserve(1)
+                self._runtime.write_page(sequence.pages[-1], page)
+                sequence.tokens += reader.header.tokens[start : min(start + PAGE_POSITIONS, length)]
+
+    def _read_slots(self, reader: StateReader, slots: SlotChain, stored: list[Checkpoint], length: int) -> None:
+        """A stored checkpoint's slot is its place in the file. The latest are read, as far as a step leaves room."""
+        loaded: list[Checkpoint] = []
+        try:
+            for checkpoint in sorted(stored, key=lambda checkpoint: checkpoint.length)[1 - slots.pool.capacity :]:
+                loaded.append(checkpoint._replace(slot=slots.pool.take()))
+                self._runtime.write_slot(loaded[-1].slot, reader.slot(checkpoint.slot))
+            slots.adopt(loaded, length)
+        finally:
+            for checkpoint in loaded:
+                slots.pool.give_back(checkpoint.slot)

@@ -1,9 +1,9 @@
-"""The file that holds a sequence's tokens and pages.
+"""The file that holds a sequence's tokens, its pages and its checkpoints of fixed-size state.
 
-    magic, version (u32), header size (u64) | header (JSON) | checksum | page, checksum | page, checksum ...
+    magic, version (u32), header size (u64) | header (JSON) | checksum | page, checksum ... | slot, checksum ...
 
-Integers are little-endian and checksums are XXH3-64. A page's checksum is seeded with the one before it,
-so a page is valid only in its own place in its own file.
+Integers are little-endian and checksums are XXH3-64. Each checksum is seeded with the one before it,
+so a page is valid only in its own place in its own file. Version 1 has no slots.
 """
 
 import json
@@ -11,7 +11,7 @@ import os
 import stat
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,7 +20,7 @@ from xxhash import xxh3_64_intdigest
 from noria.errors import NoriaError
 from noria.files.cache import atomic_write
 
-MAGIC, VERSION = b"NORIA-KV", 1
+MAGIC, VERSION = b"NORIA-KV", 2
 MAX_HEADER_BYTES = 1 << 28
 _PREAMBLE, _CHECKSUM = struct.Struct("<8sIQ"), struct.Struct("<Q")
 
@@ -35,6 +35,8 @@ class Header:
     tokens: list[int]
     page_bytes: int
     n_pages: int
+    slot_bytes: int = 0
+    checkpoints: list[list[int]] = field(default_factory=list)  # each slot's settled positions and length
 
 
 def is_foreign(path: Path) -> bool:
@@ -45,16 +47,17 @@ def is_foreign(path: Path) -> bool:
         return not MAGIC.startswith(file.read(len(MAGIC)))
 
 
-def write_state(path: Path, header: Header, pages: Iterable[bytes | bytearray]) -> None:
+def write_state(path: Path, header: Header, blocks: Iterable[bytes | bytearray]) -> None:
+    """`blocks` are the pages and then the slots."""
     if is_foreign(path):
         raise NoriaError(f"{path} is not a saved state, so it is left as it is")
     encoded = json.dumps(asdict(header), separators=(",", ":")).encode()
     with atomic_write(path, private=True) as partial, partial.open("wb") as file:
         checksum = xxh3_64_intdigest(encoded)
         file.write(_PREAMBLE.pack(MAGIC, VERSION, len(encoded)) + encoded + _CHECKSUM.pack(checksum))
-        for page in pages:
-            checksum = xxh3_64_intdigest(page, checksum)
-            file.write(page)
+        for block in blocks:
+            checksum = xxh3_64_intdigest(block, checksum)
+            file.write(block)
             file.write(_CHECKSUM.pack(checksum))
 
 
@@ -68,8 +71,8 @@ class StateReader:
     def __init__(self, file: BinaryIO) -> None:
         self._file, size = file, os.fstat(file.fileno()).st_size
         _, version, header_bytes = _PREAMBLE.unpack(self._read(_PREAMBLE.size))
-        if version != VERSION:
-            raise StateMiss(f"its format is version {version}, and this Noria reads version {VERSION}")
+        if not 1 <= version <= VERSION:
+            raise StateMiss(f"its format is version {version}, and this Noria reads up to version {VERSION}")
         if header_bytes > min(size, MAX_HEADER_BYTES):
             raise StateMiss("it is cut short")
         encoded = self._read(header_bytes)
@@ -79,9 +82,12 @@ class StateReader:
             self.header = header = Header(**json.loads(encoded))
         except (ValueError, TypeError, RecursionError):
             raise StateMiss("it is damaged") from None
-        if [type(value) for value in vars(header).values()] != [dict, list, int, int]:
+        if [type(value) for value in vars(header).values()] != [dict, list, int, int, int, list]:
             raise StateMiss("it is damaged")
-        if size < file.tell() + header.n_pages * (header.page_bytes + _CHECKSUM.size):
+        if not all(isinstance(pair, list) and list(map(type, pair)) == [int, int] for pair in header.checkpoints):
+            raise StateMiss("it is damaged")
+        self._slots_at = file.tell() + header.n_pages * (header.page_bytes + _CHECKSUM.size)
+        if size < self._slots_at + len(header.checkpoints) * (header.slot_bytes + _CHECKSUM.size):
             raise StateMiss("it is cut short")
 
     def _read(self, count: int) -> bytes:
@@ -101,3 +107,10 @@ class StateReader:
             self._file.readinto(page)  # type: ignore[attr-defined]
             self._verify(page)
             yield page
+
+    def slot(self, index: int) -> bytes:
+        """Checked. Read the pages first."""
+        self._file.seek(self._slots_at + index * (self.header.slot_bytes + _CHECKSUM.size) - _CHECKSUM.size)
+        (self._checksum,) = _CHECKSUM.unpack(self._read(_CHECKSUM.size))
+        self._verify(data := self._read(self.header.slot_bytes))
+        return data

@@ -14,7 +14,9 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def build_program(file: ModelFile, *, num_layers: int | None = None, lookahead: bool = False) -> Program:
+def build_program(
+    file: ModelFile, *, num_layers: int | None = None, lookahead: bool = False, passes: int | None = None
+) -> Program:
     """The file's forward step, all on the CPU. `lookahead` adds the routing guesses that streaming prefetches by."""
     architecture = file.metadata.get("general.architecture")
     if architecture is None:
@@ -25,6 +27,6 @@ def build_program(file: ModelFile, *, num_layers: int | None = None, lookahead: 
     if not file.tensors:
         raise NoriaError(f"{file.paths[0]}: the file holds no weights")
     family = FAMILIES[architecture]
-    model = Decoder(Source(file, architecture), family.rope_style, num_layers, lookahead)
+    model = Decoder(Source(file, architecture), family.rope_style, num_layers, lookahead, passes)
     family.build(model)
     return model.finish()

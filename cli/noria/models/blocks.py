@@ -37,11 +37,12 @@ def ones(size: int) -> Weight:
 class Decoder:
     """A decoder-only transformer in the making: blocks add to one residual stream, `hidden`."""
 
-    def __init__(self, source: Source, rope_style: RopeStyle, num_layers: int | None, lookahead: bool) -> None:
+    def __init__(
+        self, source: Source, rope_style: RopeStyle, num_layers: int | None, lookahead: bool, passes: int | None = None
+    ) -> None:
         self.source = source
         self.width = source.count("embedding_length")
         self.context_length = source.count("context_length")
-        self.epsilon = source.number("attention.layer_norm_rms_epsilon")
         self.rope_style = rope_style
         self.has_experts = source.setting("expert_count", 0) != 0
         self.residual_scale = 1.0
@@ -52,7 +53,8 @@ class Decoder:
             raise UsageError(f"--num-layers is {num_layers}, but the model has {own_layers} layers")
         self.n_layers = num_layers or own_layers
         self.lookahead = lookahead
-        self.layer = 0
+        self.layer = self.pass_index = 0
+        self._asked_passes, self._most_passes = passes, 1
         self.is_last_layer = False  # no later block mixes rows
         self.outputs_only = False
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
@@ -66,6 +68,15 @@ class Decoder:
         count = source.count(key, most=self._file_layers - 1)
         first = f"blk.{self._file_layers - count}."
         return count if source.has(first + "nextn.eh_proj.weight") or not source.has(first + "attn_norm.weight") else 0
+
+    @cached_property
+    def epsilon(self) -> float:
+        return self.source.number("attention.layer_norm_rms_epsilon")
+
+    def choose_passes(self, most: int) -> int:
+        """For a family that goes over layers several times."""
+        self._most_passes = most
+        return min(self._asked_passes or most, most)
 
     @cached_property
     def heads(self) -> Heads:
@@ -143,6 +154,9 @@ class Decoder:
         self.add_to_hidden(gated, "ffn_down")
 
     def head(self, scale: float = 1.0) -> None:
+        if not self.outputs_only:
+            self.select(self.hidden)
+            self.outputs_only = True
         weight = self.vocabulary_matrix("output.weight" if self.source.has("output.weight") else TOKEN_TABLE)
         self.emit(
             Matmul(
@@ -157,6 +171,8 @@ class Decoder:
         )
 
     def finish(self) -> Program:
+        if (self._asked_passes or 1) > self._most_passes:
+            raise UsageError(f"--passes is {self._asked_passes}, but the model makes at most {self._most_passes}")
         ops = attach_scales(self.source, self._ops)
         self.source.refuse_unused(dropped_layers=range(self.n_layers, self._file_layers))
         return Program(self.source.file.paths, ops, self.context_length)
@@ -169,7 +185,7 @@ class Decoder:
         return f"blk.{self.layer}.{suffix}"
 
     def emit(self, op: Op) -> Buffer:
-        self._ops.append(replace(op, layer=self.layer))
+        self._ops.append(replace(op, layer=self.layer, pass_index=self.pass_index))
         return op.output
 
     def buffer(self, name: str, width: int, outputs_only: bool = False) -> Buffer:

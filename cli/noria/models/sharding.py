@@ -10,8 +10,25 @@ from functools import cache
 from typing import NamedTuple
 
 from noria.engine.binding import lib
-from noria.engine.program import Attention, Buffer, Embed, Experts, Matmul, Op, Program, Select, Split, State, Weight
+from noria.engine.program import (
+    Attention,
+    Blend,
+    Buffer,
+    DecayingSum,
+    DeltaRule,
+    Embed,
+    Experts,
+    FixedState,
+    Matmul,
+    Op,
+    Program,
+    Select,
+    Split,
+    State,
+    Weight,
+)
 from noria.errors import UsageError
+from noria.models.recurrent_sharding import DeltaShare, heads_in_a_group
 
 ROW_UNIT = 32  # kernels work on groups of rows
 
@@ -87,7 +104,7 @@ class _Cutter:
         self._shard = shard
         self._tokens = shard.of(n_tokens, ROW_UNIT if n_tokens >= ROW_UNIT * shard.ranks else 1).span
         # Cached, so that a tied table and a buffer that every layer uses each stay one object.
-        self._cut_rows = cache(_cut_rows)
+        self._cut_rows, self._cut_columns = cache(_cut_rows), cache(_cut_columns)
         self._narrowed: Callable[[Buffer | None, int], Buffer] = cache(
             lambda buffer, width: replace(buffer, width=width)
         )
@@ -96,6 +113,7 @@ class _Cutter:
         self._inner = Share(range(0))  # of the values between a block's first matrices and its last
         self._heads = self._kv_heads = range(0)
         self._sum_is_open = False  # routed experts have left their sum over the ranks to the shared one
+        self._delta_shares: dict[FixedState, DeltaShare] = {}
 
     def cut(self, op: Op, later: Sequence[Op]) -> Op:
         match op:
@@ -108,10 +126,16 @@ class _Cutter:
                 return self._keep_rows(op, self._choose_heads(later)[: len(op.weights)])
             case Attention(split=Split.HEADS):
                 return self._attention(op)
-            case Select(split=Split.HEADS):
+            case Matmul(split=Split.RECURRENT_HEADS):
+                return self._keep_rows(op, self._choose_value_heads(later).rows_of(op))
+            case DeltaRule(split=Split.RECURRENT_HEADS):
+                return self._delta_shares[op.fixed_state].cut(self._narrowed, self._cut_columns)
+            case DecayingSum(split=Split.OUTPUTS):
+                return self._decaying_sum(op)
+            case Select(split=Split.HEADS) | Blend(split=Split.OUTPUTS):
                 return replace(op, input=self._inner_buffer(op.input), output=self._inner_buffer(op.output))
             case Matmul(split=Split.OUTPUTS):
-                self._inner = self._shard.of(op.output.width, math.lcm(ROW_UNIT, self._closing_block(later)))
+                self._inner = self._shard.of(op.weights[0].rows, math.lcm(ROW_UNIT, self._closing_block(later)))
                 return self._keep_rows(op, [self._inner.span] * len(op.weights))
             case Matmul(split=Split.INPUTS):
                 return self._keep_columns(op)
@@ -139,6 +163,25 @@ class _Cutter:
         self._kv_heads = range(self._heads.start // group, -(-self._heads.stop // group))
         self._inner = Share(_times(self._heads, size), counts)
         return [_times(self._heads, size * (1 + attention.gated)), *[_times(self._kv_heads, size)] * 2]
+
+    def _choose_value_heads(self, later: Sequence[Op]) -> DeltaShare:
+        rule = next(op for op in later if isinstance(op, DeltaRule))
+        if rule.fixed_state not in self._delta_shares:
+            unit = math.lcm(rule.value_size, self._closing_block(later)) // rule.value_size
+            heads, counts = self._shard.of_heads(rule.key_heads * rule.members, heads_in_a_group(rule), unit)
+            self._inner = Share(_times(heads, rule.value_size), counts)
+            self._delta_shares[rule.fixed_state] = DeltaShare(rule, heads)
+        return self._delta_shares[rule.fixed_state]
+
+    def _decaying_sum(self, op: DecayingSum) -> DecayingSum:
+        width = len(self._inner.span)
+        return replace(
+            op,
+            input=self._narrowed(op.input, 3 * width),
+            output=self._inner_buffer(op.output),
+            fixed_state=replace(op.fixed_state, values=width, row_values=2 * width),
+            decays=_cut_columns(op.decays, self._inner.span),
+        )
 
     def _keep_rows(self, op: Matmul, spans: list[range]) -> Matmul:
         return replace(
@@ -169,7 +212,7 @@ class _Cutter:
         return replace(
             op,
             input=self._inner_buffer(op.input),
-            weights=(_cut_columns(op.weights[0], self._inner.span),),
+            weights=(self._cut_columns(op.weights[0], self._inner.span),),
             biases=op.biases if is_first else (),
             accumulate=op.accumulate and (is_first or continues),
             scale=op.scale * self._inner.counts,

@@ -3,7 +3,8 @@
 import math
 import re
 from array import array
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeVar
 
 from noria.engine.binding import lib
 from noria.engine.program import F32, Weight
@@ -11,6 +12,8 @@ from noria.errors import NoriaError
 from noria.files.gguf_reader import ModelFile, type_name
 
 MAX_DIMENSION = 2**31 - 1
+
+T = TypeVar("T")
 
 
 class Source:
@@ -20,6 +23,7 @@ class Source:
         self.file, self.architecture = file, architecture
         self._keys_read: set[str] = set()
         self._weights: dict[str, Weight] = {}
+        self._left_unused: set[str] = set()
 
     def fail(self, problem: str) -> NoReturn:
         raise NoriaError(f"{self.file.paths[0]}: {problem}")
@@ -50,6 +54,13 @@ class Source:
             self.refuse(key, "a positive number")
         return float(value)
 
+    def choice(self, key: str, options: Sequence[T]) -> T:
+        """The first option is the default."""
+        value: T = self.setting(key, options[0])
+        if type(value) is not type(options[0]) or value not in options:
+            self.refuse(key, " or ".join(map(repr, options)))
+        return value
+
     def has(self, name: str) -> bool:
         return name in self.file.tensors
 
@@ -77,8 +88,12 @@ class Source:
         return weight
 
     def values(self, name: str, size: int) -> list[float]:
-        self.vector(name, size)
-        return array("f", self.file.read(self.file.tensors[name])).tolist()
+        return self.floats(name, size, 1).tolist()
+
+    def floats(self, name: str, columns: int, rows: int) -> "array[float]":
+        if (kind := self.matrix(name, columns, rows).type) != F32:
+            self.fail(f"the tensor {name} has the type {type_name(kind)}, but must be F32")
+        return array("f", self.file.read(self.file.tensors[name]))
 
     def positive_values(self, name: str, size: int) -> list[float]:
         values = self.values(name, size)
@@ -96,10 +111,13 @@ class Source:
         weight = Weight(name, F32, columns * rows, 1, 1, tensor.size, tensor.file, tensor.offset)
         return self._weights.setdefault(name, weight)
 
+    def leave_unused(self, pattern: str) -> None:
+        self._left_unused.update(filter(re.compile(pattern).fullmatch, self.file.tensors))
+
     def refuse_unused(self, dropped_layers: range) -> None:
         """Ignoring a tensor or a rope setting would give wrong answers without a sign."""
         for name in self.file.tensors:
-            if name not in self._weights:
+            if name not in self._weights and name not in self._left_unused:
                 layer = re.match(r"blk\.([0-9]{1,10})\.", name)
                 if not (layer and int(layer[1]) in dropped_layers):
                     self.fail(f"the {self.architecture} family does not use the tensor {name!r}")
