@@ -8,7 +8,8 @@
  *   NAME_FORMAT                   the fields of `format` below, from `lone_first` on
  *   NAME_quad(block, span, i)     quad i of a span; a span is 32 values, or 8 quads
  *   NAME_scale(block, group)
- *   NAME_minimum_scale(block) and NAME_minimums(block, four), the bytes of four groups, if it has minimums.
+ *   NAME_minimum_scale(block) and NAME_minimums(block, four), the bytes of four groups, if it has minimums
+ *   NAME_factor(block, group), if it has factors: small integers that multiply a scale common to the whole block.
  * `i` is always a constant, so conditions on it cost nothing. */
 #ifndef NORIA_BLOCK_H
 #define NORIA_BLOCK_H
@@ -23,7 +24,8 @@ typedef struct {
     int group;         /* values that share a scale; 0 for float types */
     int bits, zero;    /* of the bytes in a quad */
     bool has_minimum;
-    bool from_grid; /* costly to unpack, and long in code */
+    int factor_bits; /* where a weight times its factor still fits in a byte, and `zero` is 0; otherwise 0 */
+    bool from_grid;  /* costly to unpack, and long in code */
 } format;
 
 typedef struct {

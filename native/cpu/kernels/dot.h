@@ -63,13 +63,15 @@ INLINE void add_float_block(tile_block tile, const uint8_t *const *inputs, tile_
         FOR_PANELS (p) sums[t][p] += block_sums[t][p];
 }
 
-/* sums += scale * (the dot product of a span's group). A block of one group takes the input's scale here too. */
-INLINE void add_group(tile_block tile, int span, int part, const uint8_t *const *inputs, tile_sums sums) {
+typedef vi32 tile_dots[MAX_TILE_TOKENS][TILE_PANELS];
+
+INLINE int group_at(format f, int span, int part) { return span * (SPAN_VALUES / f.group) + part; }
+
+/* dots += the integer dot product of a span's group. */
+INLINE void add_dots(tile_block tile, int span, int part, const uint8_t *const *inputs, tile_dots dots) {
     const format f = format_of(tile.type);
-    const int quads = f.group / 4, run = quads_per_dot(f.bits), group = span * (SPAN_VALUES / f.group) + part;
-    vi32 dots[MAX_TILE_TOKENS][TILE_PANELS];
-    FOR_TOKENS (t)
-        FOR_PANELS (p) dots[t][p] = (vi32)splat_word(f.zero ? load_word(inputs[t] + input_sums_at(f) + 4 * group) : 0);
+    const int bits = f.bits + (tile.unpacked ? f.factor_bits : 0);
+    const int quads = f.group / 4, run = quads_per_dot(bits), group = group_at(f, span, part);
     UNROLLED_FOR (int first = 0; first < quads; first += run) {
         vu32 weights[TILE_PANELS][MAX_QUADS_PER_DOT];
         fetch_evenly(tile, span, (part * quads + first) / run, SPAN_QUADS / run);
@@ -80,8 +82,13 @@ INLINE void add_group(tile_block tile, int span, int part, const uint8_t *const 
         FOR_TOKENS (t)
             FOR_PANELS (p)
                 dots[t][p] =
-                    dot_quads(dots[t][p], weights[p], inputs[t] + group * f.group + 4 * first, f.bits, tile.unpacked);
+                    dot_quads(dots[t][p], weights[p], inputs[t] + group * f.group + 4 * first, bits, tile.unpacked);
     }
+}
+
+/* sums += scale * dots. A block of one group takes the input's scale here too. */
+INLINE void add_scaled_dots(tile_block tile, int group, const uint8_t *const *inputs, tile_dots dots, tile_sums sums) {
+    const format f = format_of(tile.type);
     vf32 scales[TILE_PANELS];
     FOR_PANELS (p)
         scales[p] = tile.unpacked ? (vf32)unpacked_vector(tile, unpacked_scale_at(f, group), p)
@@ -93,10 +100,25 @@ INLINE void add_group(tile_block tile, int span, int part, const uint8_t *const 
         }
 }
 
-INLINE void add_span(tile_block tile, int span, const uint8_t *const *inputs, tile_sums sums) {
+/* A type with factors stays in integers, in `block_dots`, to the block's end. Any other adds to `sums`. */
+INLINE void add_group(tile_block tile, int span, int part, const uint8_t *const *inputs, tile_dots block_dots,
+                      tile_sums sums) {
+    const format f = format_of(tile.type);
+    const int group = group_at(f, span, part);
+    if (f.factor_bits && tile.unpacked) return add_dots(tile, span, part, inputs, block_dots);
+    tile_dots dots;
+    FOR_TOKENS (t)
+        FOR_PANELS (p) dots[t][p] = (vi32)splat_word(f.zero ? load_word(inputs[t] + input_sums_at(f) + 4 * group) : 0);
+    add_dots(tile, span, part, inputs, dots);
+    if (!f.factor_bits) return add_scaled_dots(tile, group, inputs, dots, sums);
+    vu32 factor = factor_of(tile.type, packed_block(tile), group); /* the group's sum fits in 16 bits */
+    FOR_TOKENS (t) block_dots[t][0] = dot_pairs(block_dots[t][0], factor, (vu32)dots[t][0]);
+}
+
+INLINE void add_span(tile_block tile, int span, const uint8_t *const *inputs, tile_dots block_dots, tile_sums sums) {
     fetch_with_span(tile, span);
     UNROLLED_FOR (int part = 0; part < SPAN_VALUES / format_of(tile.type).group; part++)
-        add_group(tile, span, part, inputs, sums);
+        add_group(tile, span, part, inputs, block_dots, sums);
 }
 
 INLINE vf32 negated_minimum_scale(tile_block tile, int panel) {
@@ -105,7 +127,7 @@ INLINE vf32 negated_minimum_scale(tile_block tile, int panel) {
 
 INLINE void start_from_minimums(tile_block tile, const uint8_t *const *inputs, tile_sums sums) {
     const format f = format_of(tile.type);
-    vi32 dots[MAX_TILE_TOKENS][TILE_PANELS];
+    tile_dots dots;
     FOR_TOKENS (t)
         FOR_PANELS (p) dots[t][p] = (vi32){0};
     UNROLLED_FOR (int pair = 0; pair < groups_in(f) / 2; pair++) {
@@ -133,9 +155,12 @@ INLINE void add_block(tile_block tile, const uint8_t *const *inputs, tile_sums s
                 vf32 scale = negated_minimum_scale(tile, p);
                 FOR_TOKENS (t) sums[t][p] = fused(scale, splat(load_float(inputs[t] + input_sums_at(f))), sums[t][p]);
             }
-        return add_span(tile, 0, inputs, sums);
+        return add_span(tile, 0, inputs, NULL, sums);
     }
     tile_sums block_sums;
+    tile_dots block_dots;
+    FOR_TOKENS (t)
+        FOR_PANELS (p) block_dots[t][p] = (vi32){0};
     if (f.has_minimum)
         start_from_minimums(tile, inputs, block_sums);
     else
@@ -143,9 +168,10 @@ INLINE void add_block(tile_block tile, const uint8_t *const *inputs, tile_sums s
             FOR_PANELS (p) block_sums[t][p] = splat(0);
     /* Unrolling makes the shifts constant. That pays only where unpacking is most of the work. */
     if (!tile.unpacked && tile.tokens == 1 && !f.from_grid)
-        UNROLLED_FOR (int span = 0; span < spans_in(f); span++) add_span(tile, span, inputs, block_sums);
+        UNROLLED_FOR (int span = 0; span < spans_in(f); span++) add_span(tile, span, inputs, block_dots, block_sums);
     else
-        ROLLED_FOR (int span = 0; span < spans_in(f); span++) add_span(tile, span, inputs, block_sums);
+        ROLLED_FOR (int span = 0; span < spans_in(f); span++) add_span(tile, span, inputs, block_dots, block_sums);
+    if (f.factor_bits) add_scaled_dots(tile, 0, inputs, block_dots, block_sums);
     FOR_TOKENS (t)
         FOR_PANELS (p)
             sums[t][p] = fused(block_sums[t][p], splat(load_float(inputs[t] + input_scale_at(f))), sums[t][p]);

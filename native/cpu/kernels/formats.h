@@ -12,6 +12,7 @@
 #include "types_small.h"
 #pragma GCC diagnostic pop
 
+#define TYPES_WITH_FACTORS(X) X(Q2_K)
 #define TYPES_WITH_GROUP_MINIMUMS(X) X(Q2_K) X(Q4_K) X(Q5_K)
 #define TYPES_WITH_MINIMUMS(X) X(Q4_1) X(Q5_1) TYPES_WITH_GROUP_MINIMUMS(X)
 
@@ -50,6 +51,14 @@ INLINE vf32 scale_of(uint32_t type, block b, int group) {
 #undef X
 }
 
+INLINE vu32 factor_of(uint32_t type, block b, int group) {
+#define X(name)       \
+    case TYPE_##name: \
+        return name##_factor(b, group);
+    SWITCH_ON_TYPE(TYPES_WITH_FACTORS);
+#undef X
+}
+
 INLINE vf32 minimum_scale_of(uint32_t type, block b) {
 #define X(name)       \
     case TYPE_##name: \
@@ -85,7 +94,7 @@ INLINE int input_block_bytes(format f) {
 }
 
 /* An unpacked block, in vectors: for float types the values. Otherwise the negated minimum scale and pairs,
- * if any, and then each group's quads and scale. */
+ * if any, and then each group's quads, times its factor if any, and its scale. */
 INLINE int unpacked_header(format f) { return f.has_minimum ? 1 + groups_in(f) / 2 : 0; }
 INLINE int unpacked_quad_at(format f, int group, int quad) {
     return unpacked_header(f) + group * (f.group / 4 + 1) + quad;

@@ -97,8 +97,13 @@ INLINE void unpack_block(uint32_t type, block b, vu32 *restrict out) {
     }
     const int parts = SPAN_VALUES / f.group, quads = f.group / 4;
     ROLLED_FOR (int span = 0; span < spans_in(f); span++) {
-        UNROLLED_FOR (int i = 0; i < SPAN_QUADS; i++)
-            out[unpacked_quad_at(f, span * parts + i / quads, i % quads) * TILE_PANELS] = quad_of(type, b, span, i);
+        vu32 found[SPAN_QUADS]; /* a store between two quads would make them repeat the gathers that they share */
+        UNROLLED_FOR (int i = 0; i < SPAN_QUADS; i++) found[i] = quad_of(type, b, span, i);
+        UNROLLED_FOR (int i = 0; i < SPAN_QUADS; i++) {
+            int group = span * parts + i / quads;
+            out[unpacked_quad_at(f, group, i % quads) * TILE_PANELS] =
+                f.factor_bits ? found[i] * factor_of(type, b, group) : found[i];
+        }
         UNROLLED_FOR (int part = 0; part < parts; part++)
             out[unpacked_scale_at(f, span * parts + part) * TILE_PANELS] = (vu32)scale_of(type, b, span * parts + part);
     }

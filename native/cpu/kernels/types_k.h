@@ -15,11 +15,10 @@ INLINE vu32 high_bits(block b, unsigned start, unsigned span, unsigned i, int to
 }
 
 /* 16 bytes of 4-bit scales and minimums | bit pairs | scale, minimum scale */
-#define Q2_K_FORMAT .group = 16, .bits = 2, .has_minimum = true
+#define Q2_K_FORMAT .group = 16, .bits = 2, .has_minimum = true, .factor_bits = 4
 INLINE vu32 Q2_K_quad(block b, unsigned span, unsigned i) { return bit_pairs(b, 4, span, i, 0); }
-INLINE vf32 Q2_K_scale(block b, unsigned group) {
-    return half_in(word(b, 20), 0) * as_floats(word(b, group / 4) >> group % 4 * 8 & 15);
-}
+INLINE vf32 Q2_K_scale(block b, unsigned group) { return half_in(word(b, 20), 0); }
+INLINE vu32 Q2_K_factor(block b, unsigned group) { return word(b, group / 4) >> group % 4 * 8 & 15; }
 INLINE vf32 Q2_K_minimum_scale(block b) { return half_in(word(b, 20), 1); }
 INLINE vu32 Q2_K_minimums(block b, unsigned four) { return nibbles(word(b, four), 1); }
 
