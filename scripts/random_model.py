@@ -9,6 +9,7 @@ import mmap
 import os
 import shutil
 import sys
+from array import array
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -131,9 +132,10 @@ class Recorder(Source):
         self._add(Tensor(name, shape, kind, rules.get("deviation", tensor.deviation), value))
         return super().matrix(name, columns, rows, experts)
 
-    def values(self, name: str, size: int) -> list[float]:
-        self.vector(name, size)
-        return [self.tensors[name].value or 0.0] * size
+    def floats(self, name: str, columns: int, rows: int) -> "array[float]":
+        self.matrix(name, columns, rows)
+        self._add(replace(self.tensors[name], type=Type.F32))
+        return array("f", [self.tensors[name].value or 0.0]) * (columns * rows)
 
     def indexes(self, name: str, columns: int, rows: int, below: int) -> Weight:
         self._add(Tensor(name, (rows, columns), Type.I32, below))

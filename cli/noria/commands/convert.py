@@ -18,6 +18,9 @@ def convert(
     quant: Annotated[
         str, typer.Option("--quant", "--outtype", metavar="TYPE", help=f"One of {QUANT_CHOICES}.")
     ] = DEFAULT_QUANT.lower(),
+    force: Annotated[
+        bool, typer.Option("--force", help="Skip the perplexity check of a family with guessed details.")
+    ] = False,
 ) -> None:
     """Turn a safetensors folder into a GGUF."""
     quant = parse_quant(quant)
@@ -30,5 +33,5 @@ def convert(
     from noria.files.convert.conversion import Conversion
 
     console = Console(report.quiet, report.verbose)
-    Conversion(folder, folder.resolve().name, quant).write(output, console)
+    Conversion(folder, folder.resolve().name, quant, force).write(output, console)
     console.status(f"Wrote {output} ({quant}, {show_size(output.stat().st_size)})")

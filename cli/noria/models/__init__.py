@@ -3,14 +3,27 @@
 from noria.engine.program import Program
 from noria.errors import NoriaError
 from noria.files.gguf_reader import ModelFile
-from noria.models import granite, llama, qwen2, qwen3
+from noria.models import fwkv, granite, llama, qwen2, qwen3, qwen35, surjo, two_pass
 from noria.models.blocks import Decoder
 from noria.models.family import Family
 from noria.models.source import Source
 
 FAMILIES: dict[str, Family] = {
     family.architecture: family
-    for family in (granite.GRANITE, granite.GRANITE_MOE, llama.LLAMA, qwen2.QWEN2, qwen3.QWEN3, qwen3.QWEN3_MOE)
+    for family in (
+        granite.GRANITE,
+        granite.GRANITE_MOE,
+        llama.LLAMA,
+        qwen2.QWEN2,
+        qwen3.QWEN3,
+        qwen3.QWEN3_MOE,
+        qwen35.QWEN35,
+        qwen35.QWEN35_MOE,
+        qwen35.QWEN3_NEXT,
+        surjo.SURJO,
+        fwkv.FWKV,
+        two_pass.TWO_PASS,
+    )
 }
 
 

@@ -8,7 +8,7 @@ from noria.engine.program import Buffer, DeltaRule, HeadColumns, Matmul, Weight
 
 
 def heads_in_a_group(rule: DeltaRule) -> int:
-    """A rank takes whole groups of value heads or a part of one, so that its heads are some members of some key heads."""
+    """A rank takes whole groups of value heads or a part of one, and so has some members of some key heads."""
     return rule.key_heads if rule.tiled else rule.members
 
 

@@ -36,6 +36,8 @@ class Config:
     }
     # GGUF's name for a tensor or a module, where the gguf package has none or another. Neither has its layer's prefix.
     renames: Mapping[str, str] = {}
+    # Guessed flags of the metadata, first guessed false. A family with any must show that it can predict English.
+    open_choices: tuple[str, ...] = ()
 
     def __init__(self, file: Settings, family: Family) -> None:
         self.family, self.architecture = family, family.architecture

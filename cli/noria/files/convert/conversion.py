@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,8 +68,8 @@ class _Entry(NamedTuple):
 class Conversion:
     """Making one reads and checks everything but the weights, which need not be in the folder yet."""
 
-    def __init__(self, folder: Path, name: str, quant: str) -> None:
-        self._folder, self._mix = folder, QUANTS[quant]
+    def __init__(self, folder: Path, name: str, quant: str, force: bool = False) -> None:
+        self._folder, self._mix, self._force = folder, QUANTS[quant], force
         self._config = config = read_config(folder)
         generation = Settings.read(folder / "generation_config.json", missing_ok=True)
         self._metadata: dict[str, Any] = {
@@ -89,6 +90,7 @@ class Conversion:
             self._config.settings.fail(
                 f"vocab_size is {self._config.vocabulary_size}, but the embedding has {rows} rows"
             )
+        self._metadata |= self._config.metadata  # placing the tensors may have settled more of it
         for notice in self._config.notices:
             reporter.notice(notice)
         types = _choose_types(tensors, self._mix, reporter)
@@ -101,6 +103,26 @@ class Conversion:
                 raise NoriaError(f"cannot write {path}: it needs {total >> 20} MiB, and the disk has {free >> 20} left")
             self._check_header(partial, total)
             self._write_weights(partial, self._pieces(entries), sizes, reporter)
+            if self._config.open_choices and not self._force:
+                self._settle_guesses(partial, entries, reporter)
+
+    def _settle_guesses(self, path: Path, entries: dict[str, _Entry], reporter: Reporter) -> None:
+        from noria.files.convert.plausibility import MOST_PERPLEXITY, best_choices
+
+        architecture = self._config.architecture
+        reporter.status(f"Trying what is guessed about {architecture} on a paragraph of English")
+        choices, perplexity = best_choices(path, [f"{architecture}.{key}" for key in self._config.open_choices])
+        if perplexity > MOST_PERPLEXITY:
+            raise NoriaError(
+                f"{self._folder}: the perplexity on a built-in paragraph is {perplexity:.4g}, above {MOST_PERPLEXITY}, "
+                f"so what Noria guesses about {architecture} is likely wrong (noria convert --force converts it anyway)"
+            )
+        chosen = ", ".join(f"{key} = {str(value).lower()}" for key, value in choices.items())
+        reporter.notice(f"details of {architecture} are guessed; the perplexity is {perplexity:.1f} with {chosen}")
+        self._metadata |= choices
+        with tempfile.NamedTemporaryFile(dir=path.parent) as header, path.open("r+b") as file:
+            self._write_header(Path(header.name), entries)  # as long as before, since only flags differ
+            shutil.copyfileobj(header, file)
 
     def _constants(self, entries: dict[str, _Entry]) -> dict[str, NDArray[np.float32]]:
         """The small tensors that are not in the checkpoint."""
