@@ -90,6 +90,8 @@ def test_exactly_the_text_before_the_earliest_stop_gets_through(chunks, stops):
         ("", " <thin", None, " <thin"),
         ("", "[THINK]hm[/THINK]yes", "hm", "yes"),
         ("", "<|channel>thought\nhm<channel|>yes", "hm", "yes"),
+        ("", "<|channel|>final <|constrain|>json<|message|>{}", None, "{}"),
+        ("", "<|channel|>commentary<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>yes", "hm", "yes"),
         ("", "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>yes", "hm", "yes"),
     ],
 )

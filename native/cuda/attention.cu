@@ -242,7 +242,7 @@ struct SplitArguments {
 template <int SIZE>
 __global__ void __launch_bounds__(MOST_WARPS *WARP, SIZE > 128 ? 1 : 2) attend_split(SplitArguments arguments) {
     release_dependents();
-    const Attention &a = arguments.attention;
+    const Attention &a = in_place(arguments).attention;
     SplitBlock<SIZE> block(a);
     if (block.first >= block.end) return;
     History history(a, block.row, block.kv_head);
@@ -302,7 +302,7 @@ template <int SIZE>
 __global__ void __launch_bounds__(MOST_WARPS *WARP) attend_tiles(TileArguments arguments) {
     constexpr int STRIDE = head_stride(SIZE), POSITIONS = tile_positions(SIZE), COLUMNS = slice_columns(SIZE);
     release_dependents();
-    const Attention &a = arguments.attention;
+    const Attention &a = in_place(arguments).attention;
     StepRow first_row = a.row(0);
     int kv_head = blockIdx.x / slices_of(SIZE), column = blockIdx.x % slices_of(SIZE) * COLUMNS;
     History history(a, first_row, kv_head);

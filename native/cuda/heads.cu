@@ -24,8 +24,9 @@ DEVICE void round_to_bytes(const uint16_t *halves, int size, uint8_t *side, int 
 
 /* A query's floats make room for two sets of halves: the second is for the kept positions. */
 template <int SIZE>
-__global__ void store(Attention a) {
+__global__ void store(Attention arguments) {
     release_dependents();
+    const Attention &a = in_place(arguments);
     StepRow row = a.row(blockIdx.x);
     HeadTransform<SIZE> transform(a, row.position, row.evicted);
     await_dependencies();

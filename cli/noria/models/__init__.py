@@ -3,7 +3,7 @@
 from noria.engine.program import Program
 from noria.errors import NoriaError
 from noria.files.gguf_reader import ModelFile
-from noria.models import fwkv, granite, llama, qwen2, qwen3, qwen35, surjo, two_pass
+from noria.models import fwkv, gemma3, gemma4, gpt_oss, granite, llama, qwen2, qwen3, qwen35, surjo, two_pass
 from noria.models.blocks import Decoder
 from noria.models.family import Family
 from noria.models.source import Source
@@ -11,6 +11,10 @@ from noria.models.source import Source
 FAMILIES: dict[str, Family] = {
     family.architecture: family
     for family in (
+        gemma3.GEMMA2,
+        gemma3.GEMMA3,
+        gemma4.GEMMA4,
+        gpt_oss.GPT_OSS,
         granite.GRANITE,
         granite.GRANITE_MOE,
         llama.LLAMA,

@@ -82,7 +82,7 @@ class Decoder:
     def heads(self) -> Heads:
         """The attention of a model whose layers are all alike."""
         source, window = self.source, "attention.sliding_window"
-        if source.setting(window, 0) != 0 and source.count(window) < self.context_length:
+        if 0 < source.count(window, 0, least=0) < self.context_length:
             source.refuse(window, "absent or the whole context: this family has no windows")
         return read_heads(source, self.rope_style)
 
@@ -108,6 +108,8 @@ class Decoder:
         exclusive: bool = False,
         keys_as_values: bool = False,
         shared: State | None = None,
+        score_cap: float = 0.0,
+        into: str | None = None,
     ) -> State:
         """Returns its state, which later layers can read as `shared` in place of keys and values of their own."""
         heads = heads or self.heads
@@ -129,6 +131,7 @@ class Decoder:
             scale=scale or heads.size**-0.5,
             window=heads.window,
             sinks=self.source.vector(self.name("attn_sinks.weight"), heads.queries) if sinks else None,
+            score_cap=score_cap,
             exclusive=exclusive,
             gated=gated,
             split=Split.HEADS,
@@ -136,7 +139,7 @@ class Decoder:
         attended = self.emit(attention)
         if self.is_last_layer:
             attended = self.keep_outputs(attended, Split.HEADS)
-        self.add_to_hidden(attended, "attn_output")
+        self.add_to_hidden(attended, "attn_output", into)
         return attention.state
 
     def keep_outputs(self, buffer: Buffer, split: Split | None = None) -> Buffer:
@@ -147,18 +150,18 @@ class Decoder:
             self.outputs_only = True
         return buffer
 
-    def feed_forward(self, gate: Gate = Gate.SILU, norm: str = "ffn_norm") -> None:
-        size = self.source.count("feed_forward_length")
+    def feed_forward(self, gate: Gate = Gate.SILU, norm: str = "ffn_norm", into: str | None = None) -> None:
+        size = self.source.count("feed_forward_length", layer=self.layer)
         parts = {"ffn_gate": size, "ffn_up": size}
         gated = self.project(self.buffer("gated", size), norm, parts, Split.OUTPUTS, gate)
-        self.add_to_hidden(gated, "ffn_down")
+        self.add_to_hidden(gated, "ffn_down", into)
 
-    def head(self, scale: float = 1.0) -> None:
+    def head(self, scale: float = 1.0) -> Buffer:
         if not self.outputs_only:
             self.select(self.hidden)
             self.outputs_only = True
         weight = self.vocabulary_matrix("output.weight" if self.source.has("output.weight") else TOKEN_TABLE)
-        self.emit(
+        return self.emit(
             Matmul(
                 input=self.hidden,
                 output=self.buffer("logits", weight.rows),
@@ -218,6 +221,7 @@ class Decoder:
         matmul = self.matmul(self.hidden, target, parts)
         return self.emit(replace(matmul, norm=self.norm(self.name(norm), self.width), gate=gate, split=split))
 
-    def add_to_hidden(self, source: Buffer, part: str) -> None:
-        matmul = self.matmul(source, self.hidden, {part: self.width})
-        self.emit(replace(matmul, scale=self.residual_scale, accumulate=True, split=Split.INPUTS))
+    def add_to_hidden(self, source: Buffer, part: str, into: str | None = None) -> None:
+        """Or else overwrite the buffer named `into`."""
+        matmul = self.matmul(source, self.buffer(into, self.width) if into else self.hidden, {part: self.width})
+        self.emit(replace(matmul, scale=self.residual_scale, accumulate=not into, split=Split.INPUTS))

@@ -122,6 +122,9 @@ class _Cutter:
                 return replace(op, table=table, first_token=self._tokens.start, summed=True)
             case Matmul(split=Split.VOCABULARY):
                 return self._keep_rows(op, [self._tokens])
+            case Blend(split=Split.VOCABULARY):
+                logits = self._narrowed(op.output, len(self._tokens))
+                return replace(op, input=logits, output=logits)
             case Matmul(split=Split.HEADS):
                 return self._keep_rows(op, self._choose_heads(later)[: len(op.weights)])
             case Attention(split=Split.HEADS):

@@ -39,8 +39,19 @@ class Source:
             self.fail(f"the metadata has no {name}")
         return value
 
-    def count(self, key: str, default: int | None = None, most: int = MAX_DIMENSION, least: int = 1) -> int:
+    def of_layer(self, key: str, layer: int | None, default: Any = None) -> Any:
+        """A setting that may be a list with an entry for each layer."""
         value = self.setting(key, default)
+        if layer is None or not isinstance(value, list):
+            return value
+        if len(value) != self.count("block_count"):
+            self.refuse(key, "one value, or one for each layer")
+        return value[layer]
+
+    def count(
+        self, key: str, default: int | None = None, most: int = MAX_DIMENSION, least: int = 1, layer: int | None = None
+    ) -> int:
+        value = self.of_layer(key, layer, default)
         if type(value) is not int or not least <= value <= most:
             self.fail(f"{self.architecture}.{key} is {value!r:.60}, but must be a whole number from {least} to {most}")
         return value

@@ -28,12 +28,15 @@ class Style(NamedTuple):
 
 
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
+_CONSTRAINED = [f"<|channel|>final <|constrain|>{name}<|message|>" for name in ("json", "JSON")]
+_CHANNEL_HEADERS = ("<|start|>assistant", _FINAL_CHANNEL, *_CONSTRAINED)
 STYLES = (
     Style("<think>", "</think>", "<think></think>"),
     Style("[THINK]", "[/THINK]", "[THINK][/THINK]"),
     Style("<seed:think>", "</seed:think>", "<seed:think></seed:think>"),
     Style("<|channel>thought", "<channel|>", "<|channel>thought\n<channel|>"),
-    Style("<|channel|>analysis<|message|>", "<|end|>", _FINAL_CHANNEL, ("<|start|>assistant", _FINAL_CHANNEL)),
+    Style("<|channel|>analysis<|message|>", "<|end|>", _FINAL_CHANNEL, _CHANNEL_HEADERS),
+    Style("<|channel|>commentary<|message|>", "<|end|>", _FINAL_CHANNEL),  # remarks on the way to the answer
 )
 _OPENERS = {style.opener: style for style in STYLES}
 _LEADING_TAGS = [*_OPENERS, *(header for style in STYLES for header in style.headers)]

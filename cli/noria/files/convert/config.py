@@ -36,6 +36,7 @@ class Config:
     }
     # GGUF's name for a tensor or a module, where the gguf package has none or another. Neither has its layer's prefix.
     renames: Mapping[str, str] = {}
+    vocabulary_keys: Mapping[str, Any] = {}  # whatever the tokenizer's files say
     # Guessed flags of the metadata, first guessed false. A family with any must show that it can predict English.
     open_choices: tuple[str, ...] = ()
 
@@ -146,6 +147,8 @@ class Config:
             "rope.scaling.factor": factor,
             "rope.scaling.original_context_length": trained,
         }
+        if "truncate" in rope:
+            self.keys["rope.scaling.yarn_truncate"] = rope.require("truncate", bool)
         for key, usual in (("beta_fast", 32), ("beta_slow", 1)):
             if rope.optional(key, float, 0) not in (0, usual):
                 self.keys[f"rope.scaling.yarn_{key}"] = rope.positive(key)
@@ -160,6 +163,24 @@ class Config:
         wanted = rope.positive("attention_factor", wanted)
         if not math.isclose(wanted, magnitude()):
             self.keys["rope.scaling.attn_factor"] = wanted / magnitude()  # readers multiply by the usual one
+
+    def add_windows(self, period: int) -> list[bool]:
+        """Returns whether each layer has the window. The family takes `period` for granted."""
+        settings = self.settings
+        usual = [(layer + 1) % period != 0 for layer in range(self.layers)]
+        if "layer_types" in settings:
+            types = settings.require("layer_types", list)
+            if len(types) != self.layers or any(kind not in ("sliding_attention", "full_attention") for kind in types):
+                settings.refuse("layer_types")
+            slides = [kind == "sliding_attention" for kind in types]
+        else:
+            slides = [
+                (layer + 1) % settings.count("sliding_window_pattern", period) != 0 for layer in range(self.layers)
+            ]
+        self.keys["attention.sliding_window"] = settings.count("sliding_window")
+        if slides != usual:
+            self.keys["attention.sliding_window_pattern"] = slides
+        return slides
 
     def _limit_to_window(self) -> None:
         """These architectures have no sliding window in GGUF. Up to its length, full attention is the same."""

@@ -82,6 +82,7 @@ class Conversion:
             **sampling_metadata(generation),
             **config.metadata,
             **vocabulary_metadata(folder, config, generation),
+            **config.vocabulary_keys,
         }
 
     def write(self, path: Path, reporter: Reporter) -> None:
@@ -129,7 +130,9 @@ class Conversion:
         constants = dict(self._config.constants)
         for name, entry in entries.items():
             if entry.type == "NVFP4":
-                constants[name.removesuffix("weight") + "scale"] = [entry.scale] * math.prod(entry.tensor.shape[:-2])
+                key = name.removesuffix("weight") + "scale"
+                own = constants.get(key, [1.0] * math.prod(entry.tensor.shape[:-2]))
+                constants[key] = [entry.scale * value for value in own]
         return {name: np.array(values, np.float32) for name, values in constants.items()}
 
     def _write_header(self, path: Path, entries: dict[str, _Entry]) -> None:

@@ -81,6 +81,9 @@ class Settings:
             self.fail(f"{key} is {value}, but must be from 1 to {most}")
         return value
 
+    def count_or_zero(self, key: str) -> int:
+        return self.count(key) if self.optional(key, int, 0) else 0
+
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.require(key, float) if key in self or default is None else default
         if value < 1 / MAX_NUMBER:

@@ -49,8 +49,11 @@ def _read_json(path: Path) -> TokenList:
         metadata = {"model": "gpt2", "pre": identify_rule(description), "merges": merges or [" "]}
         return TokenList(entries, None, adds_bos, metadata)
 
+    marks_spaces = any(stage["type"] == "Replace" for stage in _stages(description, "normalizer"))
     for stage in _stages(description, "pre_tokenizer"):
-        if stage["type"] not in ("Sequence", "Metaspace"):
+        # Gemma's splits at spaces, of which its normalizer has left none.
+        is_idle = stage["type"] == "Split" and stage.get("pattern") == {"String": " "} and marks_spaces
+        if stage["type"] not in ("Sequence", "Metaspace") and not is_idle:
             raise NoriaError(f"{path}: GGUF cannot describe SentencePiece with a {stage['type']} pre-tokenizer")
     ids, scores = vocabulary.ids, dict.fromkeys(entries, -float(len(merges)))
     for rank, merge in reversed(list(enumerate(merges))):
