@@ -74,7 +74,7 @@ class Engine:
         self.scheduler = Scheduler(self.runtime)
 
     def new_sequence(self) -> PagedSequence:
-        return PagedSequence(self.pool, self.slot_pool and SlotChain(self.slot_pool))
+        return PagedSequence(self.pool, SlotChain(self.slot_pool) if self.slot_pool else None)
 
     @property
     def backend(self) -> str:

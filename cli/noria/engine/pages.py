@@ -9,7 +9,7 @@ from noria.engine.runtime import Span
 from noria.errors import NoriaError
 
 if TYPE_CHECKING:
-    from noria.engine.slots import SlotChain
+    from noria.engine.slots import Checkpoint, SlotChain
 
 
 def pages_for(positions: int) -> int:
@@ -108,6 +108,14 @@ class PagedSequence:
         del self.tokens[self.slots.roll_back(length) if self.slots else length :]
         while len(self.pages) > pages_for(len(self.tokens)):
             self.pool.give_back(self.pages.pop())
+
+    def adopt(self, tokens: Sequence[int], pages: Sequence[int], checkpoints: Sequence["Checkpoint"]) -> None:
+        """Become one more holder of state that was computed elsewhere. A checkpoint must reach the last token."""
+        shared = [self.pool.share(page) for page in pages[: pages_for(len(tokens))]]
+        self.roll_back(0)
+        self.tokens, self.pages, self.own_from = list(tokens), shared, len(shared) * PAGE_POSITIONS
+        if self.slots:
+            self.slots.adopt(checkpoints, len(tokens))
 
     def sync(self, prompt: Sequence[int]) -> int:
         """Keep what `prompt` can reuse and return its length. The last token is left out: its logits are needed."""

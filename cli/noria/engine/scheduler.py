@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import TYPE_CHECKING
 
-from noria.engine.pages import PagedSequence, PoolFull, pages_for
+from noria.engine.pages import PagedSequence, PoolFull, common_prefix, pages_for
 from noria.engine.program import PAGE_POSITIONS
 from noria.engine.runtime import NARROW_ROWS, Logits, Runtime, Span, Stats
 from noria.errors import NoriaError
@@ -250,6 +250,8 @@ class Scheduler:
             leader = next((leader for leader in leaders if _follows(job, leader)), None) if self.prefixes else None
             if not leader:
                 leaders.append(job)
+            elif leader.sequence.slots:
+                leader.sequence.slots.want_checkpoint(common_prefix(leader.known, job.known[:-1]))
         return leaders
 
     def progress(self) -> int:
