@@ -146,9 +146,8 @@ def test_wrong_usage_is_refused_by_name(noria, model, arguments, named):
     assert named in noria.error(*model, "-p", "a", *arguments.split(), code=2)
 
 
-@pytest.mark.parametrize("command", ["serve", "batch", "nonsense"])
-def test_a_missing_command_is_refused_by_name(noria, command):
-    assert command in noria.error(command, code=2)
+def test_a_missing_command_is_refused_by_name(noria):
+    assert "nonsense" in noria.error("nonsense", code=2)
 
 
 def test_no_refused_flag_is_read_as_a_short_flag_with_its_value():

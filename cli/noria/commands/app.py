@@ -13,14 +13,15 @@ from noria.errors import Cancelled, UsageError
 
 # Each is the function of that name in the module of that name.
 COMMANDS = {
+    "batch": "Answer each line of a JSONL file, many at once.",
     "bench": "Measure prefill and decode speed.",
     "convert": "Turn a safetensors folder into a GGUF.",
     "info": "Show a model's metadata and memory plan, and this machine's back ends.",
     "perplexity": "Score a text.",
+    "serve": "Serve an OpenAI-compatible HTTP API.",
     "tokenize": "Show a text's token ids.",
 }
 DEFAULT_COMMAND = "run"
-MISSING_COMMANDS = ("batch", "serve")
 HELP_FLAGS = ["-h", "--help"]
 
 
@@ -80,8 +81,6 @@ def dispatch(arguments: list[str]) -> None:
     if arguments and not arguments[0].startswith("-"):
         name, *arguments = arguments
         program = f"noria {name}"
-        if name in MISSING_COMMANDS:
-            raise UsageError(f"`{program}` is not supported: one request runs at a time")
         if name not in COMMANDS:
             raise UsageError(f"no such command: {name!r} (there are {', '.join(COMMANDS)}; a prompt goes after -p)")
     command = getattr(importlib.import_module(f"noria.commands.{name}"), name)

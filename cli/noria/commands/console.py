@@ -96,6 +96,12 @@ class Console:
     def shows_bars(self) -> bool:
         return self.err_is_terminal and not self.quiet
 
+    def erase_bar(self) -> None:
+        """Before a line on the same terminal. The bar draws itself again below it."""
+        if self.shows_bars:
+            with suppress(OSError):
+                _write(STDERR, "\r\x1b[K")
+
     def bar(self, label: str, unit: str, read: Callable[[], tuple[int, int]]) -> "Bar":
         return Bar(label, unit, read, self.shows_bars)
 

@@ -1,7 +1,8 @@
 """Options as dataclass fields, so that each is declared once and any command can take a group of them.
 
 A command is a function whose parameters are such dataclasses. A parameter of type `list[Group]` takes
-comma lists for the group's options, and receives every combination.
+comma lists for the group's options, and receives every combination. A dataclass whose fields are groups stands for
+all of them.
 """
 
 import dataclasses
@@ -86,6 +87,16 @@ def _instances(group: Any, values: dict[str, Any], as_list: bool) -> list[Any]:
     return [group(**dict(zip(choices, chosen, strict=True))) for chosen in itertools.product(*choices.values())]
 
 
+def groups_within(value: Any) -> list[Any]:
+    """The groups in a command's argument, or the classes of those in its annotation."""
+    if isinstance(value, list):
+        return value
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    if not fields or "declaration" in fields[0].metadata:
+        return [value]
+    return [field.type if isinstance(value, type) else getattr(value, field.name) for field in fields]
+
+
 def flatten(command: Callable[..., None]) -> Callable[..., None]:
     """The function that Typer sees: one parameter for each field of each group. Others pass through."""
     parameters: list[inspect.Parameter] = []
@@ -96,7 +107,8 @@ def flatten(command: Callable[..., None]) -> Callable[..., None]:
         group = get_args(parameter.annotation)[0] if as_list else parameter.annotation
         if dataclasses.is_dataclass(group):
             groups[name] = group, as_list
-            parameters += [_parameter(group, *item, as_list) for item in declarations(group).items()]
+            for member in groups_within(group):
+                parameters += [_parameter(member, *item, as_list) for item in declarations(member).items()]
         else:
             plain.append(name)
             parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
@@ -104,8 +116,11 @@ def flatten(command: Callable[..., None]) -> Callable[..., None]:
     def flat(**values: Any) -> None:
         arguments = {name: values[name] for name in plain}
         for name, (group, as_list) in groups.items():
-            instances = _instances(group, values, as_list)
-            arguments[name] = instances if as_list else instances[0]
+            if (members := groups_within(group)) != [group]:
+                arguments[name] = group(*(_instances(member, values, False)[0] for member in members))
+            else:
+                instances = _instances(group, values, as_list)
+                arguments[name] = instances if as_list else instances[0]
         command(**arguments)
 
     flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -22,6 +22,11 @@ HARMLESS = frozenset(
         "--prompt-cache-all",
         "-ndio",
         "--no-direct-io",
+        "-cb",
+        "--cont-batching",
+        "-kvu",
+        "--kv-unified",
+        "--no-webui",
     ]
 )
 HARMLESS_WITH_VALUE = frozenset(["-ub", "--ubatch-size", "-tb", "--threads-batch"])
@@ -35,8 +40,8 @@ _REFUSED = {
     "-sm --split-mode -ts --tensor-split --rpc": "--tp-size shares a model among GPUs or hosts",
     "--kv-budget --keep --context-shift": "there is no rolling window; a chat drops its oldest turns instead",
     "--context": "files are not searched; put the text in the prompt with -f",
-    "-j --json-schema -jf --json-schema-file --grammar --grammar-file": "output cannot be constrained",
-    "-np --parallel": "one request runs at a time",
+    "--grammar --grammar-file": "--json-schema constrains the output",
+    "-np --parallel": "`noria batch` and `noria serve` run several requests at once",
     "--lora --lora-scaled --control-vector --control-vector-scaled": "merge it into the model first",
     "-mm --mmproj --image --audio": "models are run on text only",
     "-md --model-draft --draft --draft-max --draft-min --spec-type": "--pld drafts without a second model",

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 from noria.commands import opening
 from noria.commands.console import Console
 from noria.commands.inputs import read_text
-from noria.commands.options import VocabularyOptions
+from noria.commands.options import ModelOptions, VocabularyOptions
 from noria.commands.run_options import DraftOptions, PromptOptions, ReasoningOptions
 from noria.engine.loading import Blueprint
+from noria.errors import UsageError
 from noria.files.gguf_reader import ModelFile
+from noria.files.locate import DEFAULT_MODELS_SYSTEM_MESSAGE
 from noria.text.sandbox import SandboxedTemplate
 
 if TYPE_CHECKING:
@@ -23,6 +25,17 @@ def lookup_options(drafts: DraftOptions) -> "LookupOptions | None":
 
     given = {name: value for name, value in vars(drafts).items() if value is not None and name != "pld"}
     return LookupOptions(guard=not given.pop("no_guard"), **given)
+
+
+def system_message(model: ModelOptions, prompting: PromptOptions) -> str | None:
+    system = prompting.system if prompting.system_file is None else read_text(prompting.system_file)
+    is_default_chat = model.model is None and model.repo is None and not (prompting.raw or prompting.template_file)
+    return DEFAULT_MODELS_SYSTEM_MESSAGE if system is None and is_default_chat else system
+
+
+def check_reasoning(prompting: PromptOptions, reasoning: ReasoningOptions) -> None:
+    if prompting.raw and reasoning.reasoning != "auto":
+        raise UsageError("--reasoning works through the chat template, so it cannot go with --raw")
 
 
 class Setup:

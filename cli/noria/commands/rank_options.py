@@ -10,7 +10,7 @@ from noria.commands.values import whole
 from noria.errors import UsageError
 from noria.parallel.seat import DEFAULT_PORT, MAX_RANKS, find_seat
 
-PLANNING_COMMANDS = ("run", "bench", "perplexity", "info")
+PLANNING_COMMANDS = ("run", "batch", "serve", "bench", "perplexity", "info")
 
 
 @dataclass

@@ -11,6 +11,7 @@ from typing import Any
 
 from noria.commands import opening
 from noria.commands.console import Console
+from noria.commands.declare import groups_within
 from noria.commands.interrupts import cancel_on_interrupt
 from noria.commands.options import MachineOptions, ModelOptions, StreamingOptions
 from noria.engine.loading import Post
@@ -79,8 +80,7 @@ _EXITING = threading.Lock()
 
 
 def _of_kind(kind: type, groups: dict[str, Any]) -> list[Any]:
-    listed = (value if isinstance(value, list) else [value] for value in groups.values())
-    return [group for values in listed for group in values if isinstance(group, kind)]
+    return [group for value in groups.values() for group in groups_within(value) if isinstance(group, kind)]
 
 
 def _follow(job: Job, groups: dict[str, Any], console: Console) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from noria.commands.console import table
 from noria.engine.plan import show_size
@@ -65,3 +65,26 @@ def speed_line(generation: "Generation", looped: bool) -> str:
     if generation.finish_reason == "cancelled":
         parts.append("interrupted")
     return " | ".join(parts)
+
+
+def reply_fields(generation: "Generation", with_logprobs: bool) -> dict[str, Any]:
+    """What --json says of any reply."""
+    result: dict[str, Any] = {
+        "text": generation.reply.text,
+        "token_ids": generation.output,
+        "finish_reason": generation.finish_reason,
+    }
+    if with_logprobs:
+        result["logprobs"] = [probability._asdict() for probability in generation.probabilities]
+    result["seed"] = generation.sampler.seed
+    result["stats"] = {
+        "prompt_tokens": len(generation.request.prompt),
+        "reused_tokens": generation.reused,
+        "generated_tokens": len(generation.output),
+        "prefill_tps": generation.prefill_rate,
+        "decode_tps": generation.decode_rate,
+        "prefill_seconds": generation.prefill_seconds,
+        "drafted": generation.drafted,
+        "accepted": generation.accepted,
+    }
+    return result

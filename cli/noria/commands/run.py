@@ -17,12 +17,15 @@ from noria.commands.options import (
     VocabularyOptions,
 )
 from noria.commands.run_options import (
+    ChatOptions,
     DraftOptions,
     LengthOptions,
+    ProbabilityOptions,
     PromptOptions,
     ReasoningOptions,
     ReplyOptions,
     SamplerOptions,
+    SchemaOptions,
     StateOptions,
 )
 from noria.errors import Cancelled, NoriaError, UsageError
@@ -32,6 +35,7 @@ def run(
     model: ModelOptions,
     vocabulary: VocabularyOptions,
     text: TextOptions,
+    chatting: ChatOptions,
     prompting: PromptOptions,
     reasoning: ReasoningOptions,
     length: LengthOptions,
@@ -42,6 +46,8 @@ def run(
     drafts: DraftOptions,
     state: StateOptions,
     output: JsonOptions,
+    schemas: SchemaOptions,
+    probabilities: ProbabilityOptions,
     replies: ReplyOptions,
     report: ReportOptions,
     profile: ProfileOptions,
@@ -54,28 +60,23 @@ def run(
     if replies.version:
         console.print(f"noria {__version__}")
         return
-    if prompting.raw and reasoning.reasoning != "auto":
-        raise UsageError("--reasoning works through the chat template, so it cannot go with --raw")
 
     from noria.commands import opening
-    from noria.commands.preparing import Setup, lookup_options
+    from noria.commands.preparing import Setup, check_reasoning, lookup_options, system_message
     from noria.engine.sampling import SamplingOptions
-    from noria.files.locate import DEFAULT_MODELS_SYSTEM_MESSAGE
 
+    check_reasoning(prompting, reasoning)
     has_text = text.prompt is not None or text.file is not None
-    chats = prompting.interactive or (not has_text and os.isatty(0))
+    chats = chatting.interactive or (not has_text and os.isatty(0))
     prompt_is_piped = text.file == STDIN or not (has_text or chats)
-    if [prompt_is_piped, prompting.system_file == STDIN, prompting.template_file == STDIN].count(True) > 1:
-        raise UsageError("the standard input can give only one of the prompt, -sysf and --chat-template-file")
+    if prompt_is_piped + [prompting.system_file, prompting.template_file, schemas.schema_file].count(STDIN) > 1:
+        raise UsageError("the standard input can give only one of the prompt, -jf, -sysf and --chat-template-file")
     message = text.read(read_text) if has_text or not chats else None
     if message == "" and not has_text:
         raise UsageError("the standard input is empty; give a prompt with -p or -f, or chat with -i")
     if message == "" and text.file is not None:
         raise NoriaError(f"the prompt from -f {text.file} is empty")
-    system = prompting.system if prompting.system_file is None else read_text(prompting.system_file)
-    is_default_chat = model.model is None and model.repo is None and not (prompting.raw or prompting.template_file)
-    if system is None and is_default_chat:
-        system = DEFAULT_MODELS_SYSTEM_MESSAGE
+    system, schema = system_message(model, prompting), schemas.read()
     lookup = lookup_options(drafts)
     file = opening.open_file(model, console)
     sampling = SamplingOptions.resolve(file.metadata, **vars(sampler))
@@ -97,16 +98,17 @@ def run(
         sampling=sampling,
         length=length,
         lookup=lookup,
+        schema=schema,
         prompt_cache=state.prompt_cache,
         writes_cache=not state.read_only,
-        as_json=output.json or replies.logprobs is not None,
-        logprobs=replies.logprobs,
+        as_json=output.json or probabilities.logprobs is not None,
+        logprobs=probabilities.logprobs,
         streams=not replies.no_stream,
     )
     if chats:
         from noria.commands.chat.loop import Chat
 
-        Chat(session, system, state.reset, prompting.single_turn).run(message)
+        Chat(session, system, state.reset, chatting.single_turn).run(message)
     elif session.reply(prompt).finish_reason == "cancelled":
         raise Cancelled("cancelled")
     else:

@@ -1,19 +1,27 @@
-"""The options of one-shot prompts and chat."""
+"""The options of the commands that generate replies."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from noria.commands.declare import option, switch
+from noria.commands.inputs import read_text
 from noria.commands.values import INT32_MAX, choice, file_name, json_object, real, stop_string, unicode_text, whole
-from noria.errors import UsageError
+from noria.errors import NoriaError, UsageError
+
+
+@dataclass
+class ChatOptions:
+    """Prompt"""
+
+    interactive: bool = switch("-i", "--interactive", help="Chat. With a pipe, each line is one message.")
+    single_turn: bool = switch("-st", "--single-turn", help="Exit after one reply, as is the default with a prompt.")
 
 
 @dataclass
 class PromptOptions:
     """Prompt"""
 
-    interactive: bool = switch("-i", "--interactive", help="Chat. With a pipe, each line is one message.")
     system: str | None = option(
         "-sys", "--system", "--system-prompt", parse=unicode_text, metavar="TEXT", help="The system message."
     )
@@ -22,7 +30,6 @@ class PromptOptions:
     )
     raw: bool = switch("--raw", "-no-cnv", "--no-conversation", help="Continue the text, without the chat template.")
     chat: bool = switch("--chat", "-cnv", "--conversation", help="Apply the chat template, as is the default.")
-    single_turn: bool = switch("-st", "--single-turn", help="Exit after one reply, as is the default with a prompt.")
     template_file: str | None = option(
         "--chat-template-file", parse=file_name, metavar="FILE", help="A Jinja template that replaces the model's."
     )
@@ -54,6 +61,32 @@ class LengthOptions:
         help="End the reply before this text. Repeatable.",
     )
     ignore_eos: bool = switch("--ignore-eos", help="Never choose an end token.")
+
+    @property
+    def max_tokens(self) -> int | None:
+        return None if self.n_predict is None or self.n_predict < 0 else self.n_predict
+
+
+@dataclass
+class SchemaOptions:
+    """Output"""
+
+    schema: Mapping[str, Any] | None = option(
+        "-j", "--json-schema", parse=json_object, metavar="JSON", help="Hold the answer to a JSON schema; {} is any."
+    )
+    schema_file: str | None = option(
+        "-jf", "--json-schema-file", parse=file_name, metavar="FILE", help="The same, from a file."
+    )
+
+    def read(self) -> Mapping[str, Any] | None:
+        if self.schema_file is None:
+            return self.schema
+        if self.schema is not None:
+            raise UsageError("-j and -jf each give the schema; use one of them")
+        try:
+            return json_object(read_text(self.schema_file))
+        except ValueError as problem:
+            raise NoriaError(f"{self.schema_file}: {problem}") from None
 
 
 @dataclass
@@ -134,7 +167,7 @@ class StateOptions:
 
 
 @dataclass
-class ReplyOptions:
+class ProbabilityOptions:
     """Output"""
 
     logprobs: int | None = option(
@@ -142,5 +175,11 @@ class ReplyOptions:
         parse=whole(0),
         help="Add each token's log-probability and its N likeliest rivals; implies --json.",
     )
+
+
+@dataclass
+class ReplyOptions:
+    """Output"""
+
     no_stream: bool = switch("--no-stream", help="Print each reply once it is whole.")
     version: bool = switch("--version", help="Show the version and exit.")

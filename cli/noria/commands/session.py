@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from noria.commands.console import DIM, Bar, Console
 from noria.commands.highlight import Highlighter
 from noria.commands.interrupts import cancel_on_interrupt
 from noria.commands.opening import show_notices
-from noria.commands.reports import profile_table, speed_line, streaming_summary
+from noria.commands.reports import profile_table, reply_fields, speed_line, streaming_summary
 from noria.commands.run_options import LengthOptions
 from noria.engine.conversation import Prompter
 from noria.engine.generation import Generation, Request
@@ -27,6 +27,7 @@ from noria.text.reasoning import Kind, Piece
 if TYPE_CHECKING:
     from noria.engine.drafting import Drafter, LookupOptions
     from noria.engine.snapshots import Snapshots
+    from noria.text.constraint import Constraint, Guide
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Session:
     sampling: SamplingOptions
     length: LengthOptions
     lookup: "LookupOptions | None"
+    schema: Mapping[str, Any] | None
     prompt_cache: str | None
     writes_cache: bool
     as_json: bool
@@ -59,8 +61,7 @@ class Session:
 
     @property
     def max_tokens(self) -> int | None:
-        limit = self.length.n_predict
-        return None if limit is None or limit < 0 else limit
+        return self.length.max_tokens
 
     def reply(
         self,
@@ -77,12 +78,13 @@ class Session:
         self._last_prompt = prompt
         request = Request(
             prompt,
-            self._sampling_for(attempt),
+            self.sampling.varied(attempt),  # a retry under a fixed seed would only repeat itself
             self.max_tokens,
             self.length.stop,
             self.length.ignore_eos,
             traced if self.logprobs is None else self.logprobs,
             shorten,
+            constraint=self._constraint(prompt),
         )
         runtime = self.engine.runtime
         before, profile_before = runtime.stats(), runtime.profile()
@@ -97,10 +99,19 @@ class Session:
             self.console.report(profile_table(runtime.profile(), profile_before))
         return generation
 
-    def _sampling_for(self, attempt: int) -> SamplingOptions:
-        """A retry under a fixed seed would only repeat itself."""
-        seed = self.sampling.seed
-        return self.sampling if seed is None or seed < 0 else replace(self.sampling, seed=seed + attempt)
+    @cached_property
+    def _guide(self) -> "Guide":
+        from noria.text.constraint import Guide
+
+        return Guide(self.prompter.tokenizer, self.engine.runtime.program.n_logits)
+
+    def _constraint(self, prompt: Sequence[int]) -> "Constraint | None":
+        if self.schema is None:
+            return None
+        from noria.text.constraint import Grammar
+
+        grammar, template = Grammar(self._guide), self.prompter.template
+        return grammar.compile(prompt, template.source if template else "", grammar.json(self.schema))
 
     def _prompt_bar(self, new_tokens: int) -> Bar:
         progress = self.engine.scheduler.progress
@@ -142,26 +153,8 @@ class Session:
                 self.console.write(text, "" if kind is Kind.ANSWER else DIM)
 
     def _result(self, generation: Generation, stats: Stats) -> dict[str, Any]:
-        result: dict[str, Any] = {
-            "text": generation.reply.text,
-            "token_ids": generation.output,
-            "finish_reason": generation.finish_reason,
-        }
-        if self.logprobs is not None:
-            result["logprobs"] = [probability._asdict() for probability in generation.probabilities]
-        result["seed"] = generation.sampler.seed
-        result["stats"] = {
-            "prompt_tokens": len(generation.request.prompt),
-            "reused_tokens": generation.reused,
-            "generated_tokens": len(generation.output),
-            "prefill_tps": generation.prefill_rate,
-            "decode_tps": generation.decode_rate,
-            "restore_seconds": self._restore_seconds,
-            "prefill_seconds": generation.prefill_seconds,
-            "drafted": generation.drafted,
-            "accepted": generation.accepted,
-            **vars(stats),
-        }
+        result = reply_fields(generation, self.logprobs is not None)
+        result["stats"] |= {"restore_seconds": self._restore_seconds, **vars(stats)}
         return result
 
     def _summarize(self, generation: Generation, stats: Stats, decode_stats: Stats) -> None:

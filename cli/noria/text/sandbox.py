@@ -18,6 +18,7 @@ from noria.errors import NoriaError
 class TemplateError(NoriaError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"the chat template failed: {cause} (--raw runs without it, --chat-template-file replaces it)")
+        self.cause = cause
 
 
 class TemplateRefusal(TemplateError):

@@ -1,5 +1,6 @@
 """Chat messages to token ids, through the model's own template."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -39,6 +40,16 @@ class ChatTemplate:
         self._variables |= {name: tokens[roles[role]] for role, name in _TOKEN_VARIABLES.items() if role in roles}
         self._variables |= variables or {}
         self._told_of_folding = False
+
+    @property
+    def source(self) -> str:
+        return self._sandbox.source
+
+    def varied(self, variables: Mapping[str, Any], reasoning: str | None) -> "ChatTemplate":
+        """For one request, whose variables stay text as its messages do."""
+        other = copy.copy(self)
+        other._variables, other.reasoning = self._variables | self._guard(variables), reasoning or self.reasoning
+        return other
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Any] | None = None) -> list[int]:
         """The prompt for the assistant's next turn, with one BOS if the model or the template asks for it."""
