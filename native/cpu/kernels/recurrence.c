@@ -137,6 +137,7 @@ INLINE void sweep_strip(const delta_head *h, const delta_places *places, float *
                         int32_t column, int vectors, bool per_channel) {
     const int32_t rows = h->key_size, width = vectors * LANES;
     const float *from = matrix_before(h, places, first) + column * rows, *read = token_at(h, prepared, 0).read;
+    const bool is_cold = first == h->run->settled_before; /* so the next strip is worth fetching meanwhile */
     vf32 found[STRIP_VECTORS] = {0};
     for (int32_t row = 0; row < rows; row++) {
         UNROLLED_FOR (int v = 0; v < vectors; v++)
@@ -150,9 +151,12 @@ INLINE void sweep_strip(const delta_head *h, const delta_places *places, float *
             change[v] = load_floats(t.written + column + v * LANES) - found[v], found[v] = splat(0);
         read = token_at(h, prepared, MIN(i + 1, count - 1)).read;
         if (column == 0) prefetch_head(h, first + i + DELTA_TOKENS);
+        const float *ahead =
+            places->source + column * rows + (rows * width + MIN(i, vectors - 1) * rows * LANES) * is_cold;
         for (int32_t row = 0; row < rows; row++) {
             const vf32 key = splat(t.key[row]), query = splat(t.query[row]), next_read = splat(read[row]);
             if (per_channel) decay = splat(t.decay[row]);
+            __builtin_prefetch(ahead + row * LANES * is_cold, 0, 2);
             UNROLLED_FOR (int v = 0; v < vectors; v++) {
                 vf32 s = fused(key, change[v], decay * load_floats(from + row * width + v * LANES));
                 store_floats(to + row * width + v * LANES, s);
