@@ -449,6 +449,11 @@ noria_status noria_sample(const float *logits, int32_t n_logits, const noria_sam
                           int32_t n_history, noria_score *scratch, int32_t *token, noria_error *error);
 /* Returns log(sum(exp(logits))), and the distribution's entropy in nats unless `entropy` is NULL. */
 double noria_log_partition(const float *logits, int32_t n_logits, double *entropy);
+typedef struct {
+    double divergence; /* Kullback-Leibler, in nats: the first distribution's mean of log(first / second) */
+    double cosine;     /* of the logits themselves */
+} noria_comparison;
+noria_comparison noria_compare_logits(const float *first, const float *second, int32_t n_logits);
 /* The k largest logits, largest first; ties go to the lower token. */
 void noria_top_logits(const float *logits, int32_t n_logits, int32_t k, noria_score *out);
 

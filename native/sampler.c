@@ -319,6 +319,18 @@ double noria_log_partition(const float *logits, int32_t n_logits, double *entrop
     return finite ? best.value + log(total.mass) : NAN;
 }
 
+noria_comparison noria_compare_logits(const float *first, const float *second, int32_t n_logits) {
+    double partition = noria_log_partition(first, n_logits, NULL);
+    double shift = noria_log_partition(second, n_logits, NULL) - partition;
+    double divergence = 0, product = 0, first_squares = 0, second_squares = 0;
+    for (int32_t i = 0; i < n_logits; i++) {
+        double a = first[i], b = second[i];
+        divergence += exp(a - partition) * (a - b + shift);
+        product += a * b, first_squares += a * a, second_squares += b * b;
+    }
+    return (noria_comparison){divergence, product ? product / sqrt(first_squares * second_squares) : 0};
+}
+
 void noria_top_logits(const float *logits, int32_t n_logits, int32_t k, noria_score *out) {
     if (k > n_logits) k = n_logits;
     if (k > 0) select_best(logits, n_logits, k, out);

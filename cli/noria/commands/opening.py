@@ -12,6 +12,7 @@ from noria.engine.loading import Blueprint, Engine, draw_up, load_alongside
 from noria.engine.machine import default_threads, usable_cpus
 from noria.engine.plan import PlanRequest
 from noria.engine.runtime import Control, LoadMode, Repack, Runtime, Settings
+from noria.errors import UsageError
 from noria.files.gguf_reader import ModelFile
 from noria.files.locate import locate_model
 from noria.parallel.job import current_job
@@ -55,6 +56,7 @@ def plan(
     sequences: int = 1,
     pool: int | None = None,
     profile: bool = False,
+    draft_passes: int | None = None,
 ) -> Blueprint:
     request = PlanRequest(
         context=context or None,
@@ -79,6 +81,8 @@ def plan(
         return draw_up(file, request, settings, machine.device, machine.num_layers, notify, job.post, machine.passes)
 
     blueprint = job.agree(draw, request, console.notice)
+    if draft_passes and draft_passes >= (passes := blueprint.program.passes):
+        raise UsageError(f"--draft-passes must be fewer than the passes that the model makes, which is {passes}")
     trained = blueprint.program.context_length
     if context and trained and context > trained:
         console.notice(f"the window of {context} tokens is longer than the {trained} that the model was trained for")

@@ -62,6 +62,8 @@ def speed_line(generation: "Generation", looped: bool) -> str:
     ]
     if generation.drafted:
         parts.append(f"{generation.accepted} of {generation.drafted} drafts accepted" + " (it looped)" * looped)
+    if compared := generation.pass_stats:
+        parts.append(f"between passes: KL {compared['pass_kl']:.3g}, cosine {compared['pass_cosine']:.3f}")
     if generation.finish_reason == "cancelled":
         parts.append("interrupted")
     return " | ".join(parts)
@@ -86,5 +88,6 @@ def reply_fields(generation: "Generation", with_logprobs: bool) -> dict[str, Any
         "prefill_seconds": generation.prefill_seconds,
         "drafted": generation.drafted,
         "accepted": generation.accepted,
+        **generation.pass_stats,
     }
     return result

@@ -83,7 +83,14 @@ def run(
     setup = Setup(file, vocabulary, prompting, reasoning, console)
     outputs = lookup.longest_draft + 1 if lookup else 1
     blueprint = opening.plan(
-        file, machine, streaming, console, context=window.context, outputs=outputs, profile=profile.profile
+        file,
+        machine,
+        streaming,
+        console,
+        context=window.context,
+        outputs=outputs,
+        profile=profile.profile,
+        draft_passes=drafts.draft_passes,
     )
     engine, (prompter, prompt) = opening.load(
         blueprint, console, lambda: setup.prepare(blueprint, system, None if chats else message)

@@ -150,6 +150,9 @@ class DraftOptions:
     guard_distinct: int | None = option("--pld-guard-distinct", parse=whole(0), help="Different tokens a draft needs.")
     guard_tail: int | None = option("--pld-guard-tail", parse=whole(0), help="A run this long is drafted no further.")
     loop_warn: int | None = option("--pld-loop-warn", parse=whole(0), help="Warn after this many tokens of a loop.")
+    draft_passes: int | None = option(
+        "--draft-passes", parse=whole(1), help="Let a looped model also draft for itself, in N passes."
+    )
 
 
 @dataclass

@@ -31,6 +31,7 @@ class LookupOptions:
     guard_distinct: int = 2  # a draft of three or more needs this many different tokens
     guard_tail: int = 4  # a run of one token this long is not drafted further; 0 is off
     loop_warn: int = 64  # output that has cycled for this many tokens is a loop; 0 is off
+    draft_passes: int | None = None  # where lookup has no draft, a looped model makes one in so many passes
 
     @property
     def longest_draft(self) -> int:

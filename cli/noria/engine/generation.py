@@ -10,7 +10,7 @@ from noria.engine.binding import ffi
 from noria.engine.loading import Engine
 from noria.engine.pages import PagedSequence
 from noria.engine.program import LOOSE_ROWS
-from noria.engine.runtime import NARROW_ROWS, Logits, Span
+from noria.engine.runtime import NARROW_ROWS, Logits, Runtime, Span
 from noria.engine.sampling import Sampler, SamplingOptions, TokenProbability, log_probabilities, top_logits
 from noria.engine.scheduler import Job
 from noria.errors import NoriaError, UsageError
@@ -20,6 +20,7 @@ from noria.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from noria.engine.drafting import Drafter
+    from noria.engine.passes import PassComparison, SelfDrafter
     from noria.text.constraint import Constraint
 
 FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
@@ -84,6 +85,7 @@ class Generation(Job):
         if sequence.slots:  # a longer one could not be taken back
             self._longest_draft = min(self._longest_draft, LOOSE_ROWS)
         self._draft: list[int] = []
+        self._use_early_passes(engine.runtime)
         self.reply = Reply(tokenizer, request.prompt, request.stops, request.shown)
         self.priority = request.priority
         self._constraint = request.constraint and request.constraint.fresh()
@@ -94,6 +96,23 @@ class Generation(Job):
         self._has_begun = False  # its time in a queue is no part of the prefill
         self.reused = self._start_from(request.prompt)
         self._check_limits()
+
+    def _use_early_passes(self, runtime: Runtime) -> None:
+        self._self_drafter: SelfDrafter | None = None
+        self._comparison: PassComparison | None = None
+        self._drafted_itself = False
+        if runtime.program.passes > 1:
+            from noria.engine import passes
+
+            if self._drafter and self._drafter.options.draft_passes:
+                self._self_drafter = passes.SelfDrafter(runtime, self.sequence, self.sampler, self._drafter.options)
+            if runtime.program.compares_passes:
+                self._comparison = passes.PassComparison(runtime, self.sequence)
+
+    @property
+    def pass_stats(self) -> dict[str, float]:
+        """Empty unless the model makes two passes, and the reply got past its first token."""
+        return self._comparison.stats if self._comparison else {}
 
     def _start_from(self, prompt: Sequence[int]) -> int:
         self._tokens = array("i", [*prompt, *self.output])
@@ -118,18 +137,24 @@ class Generation(Job):
     def next_span(self, max_rows: int, max_outputs: int) -> Span:
         computed, self._has_begun = len(self.sequence.tokens), True
         pending = self._tokens[computed : computed + max_rows].tolist()
-        self._draft = []
+        self._draft, self._drafted_itself = [], False
         if computed + len(pending) < len(self._tokens):
             return self.sequence.prepare(pending, 0)
+        if self._comparison and len(pending) == 1:
+            self._comparison.before_step(self._tokens)
         if self._drafter and self.output and len(pending) == 1:
             limit = min(max_rows, max_outputs, self._tokens_left(), self._longest_draft + 1) - 1
             self._draft = self._drafter.propose(limit)
+            if self._self_drafter and not self._draft:
+                self._draft, self._drafted_itself = self._self_drafter.propose(self._tokens, limit), True
         return self.sequence.prepare(pending + self._draft, 1 + len(self._draft))
 
     def absorb(self, span: Span, logits: Logits, first_row: int, seconds: float | None) -> None:
         if not span.outputs:
             return
-        draft = self._draft
+        draft, accepted_before = self._draft, self.accepted
+        if self._comparison:
+            self._comparison.after_step(logits[first_row])
         if self._drafter and self.output and seconds is not None and len(span.tokens) == span.outputs:
             self._drafter.observe(len(draft), seconds)
         self.drafted += len(draft)
@@ -140,6 +165,8 @@ class Generation(Job):
             self.accepted += 1
             if self.done:
                 break
+        if self._self_drafter and self._drafted_itself:
+            self._self_drafter.observe(len(draft), self.accepted - accepted_before, seconds)
         if draft:
             self.sequence.roll_back(len(self._tokens) - 1)
         self._last_token_at = time.perf_counter()

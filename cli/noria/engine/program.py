@@ -345,6 +345,7 @@ class Program:
     ops: Sequence[Op]
     context_length: int = 0  # the positions that the model was trained for
     vocabulary: int = 0  # of all ranks together, where this is one rank's share
+    compares_passes: bool = False  # a reply's statistics say how its two passes differ
 
     def _all(self, kind: type[T]) -> list[T]:
         return list(dict.fromkeys(item for op in self.ops for item in op.uses(kind)))
@@ -365,7 +366,7 @@ class Program:
     def fixed_states(self) -> list[FixedState]:
         return self._all(FixedState)
 
-    @property
+    @cached_property
     def passes(self) -> int:
         return 1 + max(op.pass_index for op in self.ops)
 

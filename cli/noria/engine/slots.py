@@ -68,7 +68,8 @@ class SlotChain:
         self._keeps_current = True  # otherwise the next step replaces it
         self._wanted = 0  # where a roll-back fell short of; the next may aim there too
         self._pending: list[Checkpoint] = []
-        self._pending_is_kept = False
+        self._pending_is_kept = self._pending_is_prompt = False
+        self._prompt_slot: int | None = None  # holds the last prompt's end, from which a template may rewrite a chat
         pool.chains[self] = None
 
     @property
@@ -83,6 +84,7 @@ class SlotChain:
         self._abandon()
         current = self._current
         end, is_prompt = current.length + count, outputs < count
+        self._pending_is_prompt = is_prompt
         if not is_prompt and self._may_append() and end - current.settled <= _UNSETTLED_ROWS:
             self._pending, self._pending_is_kept = (
                 [Checkpoint(self.pool.share(current.slot), current.settled, end)],
@@ -115,6 +117,8 @@ class SlotChain:
         if not self._keeps_current:
             self.pool.give_back(self.checkpoints.pop().slot)
         self.checkpoints += self._pending
+        if self._pending_is_prompt:
+            self._prompt_slot = self._current.slot
         self._pending, self._keeps_current = [], self._pending_is_kept
         while len(self.checkpoints) > KEPT_CHECKPOINTS:
             self.drop_one()
@@ -129,9 +133,8 @@ class SlotChain:
 
         def loss(index: int) -> tuple[bool, bool, float]:
             before, own, after = lengths[index : index + 3]
-            is_latest = index == len(self.checkpoints) - 2 and not self._keeps_current
             is_wanted = self.checkpoints[index].settled <= self._wanted <= own
-            return is_latest, is_wanted, (after - before) / (lengths[-1] - own + _QUESTION_ROWS)
+            return self.checkpoints[index].slot == self._prompt_slot, is_wanted, (after - before) / (lengths[-1] - own + _QUESTION_ROWS)
 
         self.pool.give_back(self.checkpoints.pop(min(range(len(self.checkpoints) - 1), key=loss)).slot)
 
@@ -147,7 +150,7 @@ class SlotChain:
         if self.checkpoints:
             self.checkpoints[-1] = self._current._replace(length=kept)
         if self._keeps_current:
-            self._wanted = length
+            self._wanted, self._prompt_slot = length, self._current.slot
         return kept
 
     def _earlier_reaches(self, length: int) -> bool:
@@ -161,6 +164,7 @@ class SlotChain:
             self.pool.share(checkpoint.slot)
         self.roll_back(0)
         self.checkpoints, self._wanted = ordered, length
+        self._prompt_slot = self._current.slot
         return self._current.length
 
     def want_checkpoint(self, position: int) -> None:

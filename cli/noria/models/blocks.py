@@ -56,7 +56,7 @@ class Decoder:
         self.layer = self.pass_index = 0
         self._asked_passes, self._most_passes = passes, 1
         self.is_last_layer = False  # no later block mixes rows
-        self.outputs_only = False
+        self.outputs_only = self.compares_passes = False
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
         self._ops: list[Op] = []
 
@@ -178,7 +178,7 @@ class Decoder:
             raise UsageError(f"--passes is {self._asked_passes}, but the model makes at most {self._most_passes}")
         ops = attach_scales(self.source, self._ops)
         self.source.refuse_unused(dropped_layers=range(self.n_layers, self._file_layers))
-        return Program(self.source.file.paths, ops, self.context_length)
+        return Program(self.source.file.paths, ops, self.context_length, compares_passes=self.compares_passes)
 
     @property
     def hidden(self) -> Buffer:

@@ -40,6 +40,7 @@ def build(model: Decoder) -> None:
         model.head()
         return
 
+    model.compares_passes = True
     mark_pass("pass_embd_1.weight")
     adapters = []
     for layer in range(model.n_layers):

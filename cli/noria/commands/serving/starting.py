@@ -82,6 +82,7 @@ def started(options: ServiceOptions, console: Console) -> "Iterator[Intake]":
         console,
         context=options.window.context,
         outputs=sharing.parallel + (lookup or LookupOptions()).longest_draft,
+        draft_passes=options.drafts.draft_passes,
         sequences=sharing.parallel,
         pool=sharing.pool,
     )
