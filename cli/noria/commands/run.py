@@ -24,6 +24,7 @@ from noria.commands.run_options import (
     PromptOptions,
     ReasoningOptions,
     ReplyOptions,
+    RetrievalOptions,
     SamplerOptions,
     SchemaOptions,
     StateOptions,
@@ -44,6 +45,7 @@ def run(
     machine: MachineOptions,
     streaming: StreamingOptions,
     drafts: DraftOptions,
+    retrieval: RetrievalOptions,
     state: StateOptions,
     output: JsonOptions,
     schemas: SchemaOptions,
@@ -77,7 +79,11 @@ def run(
     if message == "" and text.file is not None:
         raise NoriaError(f"the prompt from -f {text.file} is empty")
     system, schema = system_message(model, prompting), schemas.read()
-    lookup = lookup_options(drafts)
+    lookup, consultant = lookup_options(drafts), None
+    if retrieval.paths:
+        from noria.commands.consulting import Consultant
+
+        consultant = Consultant(retrieval.paths, retrieval.passage_tokens, console)
     file = opening.open_file(model, console)
     sampling = SamplingOptions.resolve(file.metadata, **vars(sampler))
     setup = Setup(file, vocabulary, prompting, reasoning, console)
@@ -113,10 +119,21 @@ def run(
         streams=not replies.no_stream,
     )
     if chats:
+        from noria.commands.chat.dialogue import Dialogue
         from noria.commands.chat.loop import Chat
+        from noria.commands.chat.memory import Memory
 
-        Chat(session, system, state.reset, chatting.single_turn).run(message)
-    elif session.reply(prompt).finish_reason == "cancelled":
+        memory = Memory(session, consultant, retrieval.passage_tokens)
+        Chat(Dialogue(session, system, state.reset, memory), chatting.single_turn).run(message)
+        return
+    sources = None
+    if consultant and message is not None:
+        from noria.engine.conversation import PASSAGES, Conversation
+
+        room = prompter.context - session.reply_room - len(prompt)
+        briefing = consultant.brief({message: 1}, prompter.tokenizer, room)
+        asked = {"role": "user", "content": message, PASSAGES: briefing.text}
+        prompt, sources = prompter.encode(Conversation(system, [[asked]]).messages()), briefing.sources
+    if session.reply(prompt, sources=sources).finish_reason == "cancelled":
         raise Cancelled("cancelled")
-    else:
-        session.update_prompt_cache()
+    session.update_prompt_cache()

@@ -156,6 +156,24 @@ class DraftOptions:
 
 
 @dataclass
+class RetrievalOptions:
+    """Context"""
+
+    paths: tuple[str, ...] = option(
+        "--context",
+        parse=file_name,
+        metavar="PATH",
+        repeatable=True,
+        help="Give each question this file or folder, or the passages of it that match. Repeatable.",
+    )
+    passage_tokens: int | None = option(
+        "--context-tokens",
+        parse=whole(1),
+        help="The most tokens of those. Default: the window for whole files, and at most 8192 of passages.",
+    )
+
+
+@dataclass
 class StateOptions:
     """Context"""
 

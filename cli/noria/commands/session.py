@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from noria.engine.snapshots import Snapshots
     from noria.text.constraint import Constraint, Guide
 
+REPLY_ROOM = 512  # tokens that are free when a reply starts, in all but small windows
+
 
 @dataclass
 class Session:
@@ -63,6 +65,11 @@ class Session:
     def max_tokens(self) -> int | None:
         return self.length.max_tokens
 
+    @property
+    def reply_room(self) -> int:
+        """The tokens that a prompt which can be shortened leaves free."""
+        return max(min(self.max_tokens or REPLY_ROOM, REPLY_ROOM, self.engine.context // 4), 1)
+
     def reply(
         self,
         prompt: Sequence[int],
@@ -70,6 +77,7 @@ class Session:
         shorten: Callable[[int], Sequence[int] | None] | None = None,
         traced: int | None = None,
         attempt: int = 0,
+        sources: list[dict[str, Any]] | None = None,
     ) -> Generation:
         """Generate and show a reply, until it ends or Ctrl-C cuts it short."""
         self._restore_seconds = 0.0
@@ -91,7 +99,7 @@ class Session:
         generation, after_prefill = self._generate(request)
         stats = stats_since(runtime, before)
         if self.as_json:
-            self.console.print(json.dumps(self._result(generation, stats)))
+            self.console.print(json.dumps(self._result(generation, stats) | ({"sources": sources} if sources else {})))
         else:
             self.console.write("\n")
         self._summarize(generation, stats, stats_since(runtime, after_prefill))

@@ -5,13 +5,19 @@ from dataclasses import dataclass, field
 
 from noria.engine.generation import PromptTooLong
 from noria.text.template import ChatTemplate
-from noria.text.tokenizer import Tokenizer
+from noria.text.tokenizer import Tokenizer, check_text
 
 Message = dict[str, str]
+
+PASSAGES = "passages"  # in a message, retrieved text that goes before its content and is never saved
 
 PIECE_CHARACTERS = 1 << 18
 # Dropping a turn costs a prefill of all that stays, so an overfull chat makes room for several turns.
 SHARE_KEPT = 0.625
+
+
+def bare(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name != PASSAGES}
 
 
 @dataclass(frozen=True)
@@ -21,16 +27,21 @@ class Prompter:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     context: int
+    preface: str = ""  # goes before the first user message, whichever that is
 
     def encode(self, messages: list[Message]) -> list[int]:
+        first = next((message for message in messages if message["role"] == "user"), None)
+        retrieved = [self.preface * (message is first) + message.get(PASSAGES, "") for message in messages]
+        pairs = zip(retrieved, messages, strict=True)
         if self.template:
-            return self.template.encode(messages)
+            return self.template.encode([bare(m) | {"content": before + m["content"]} for before, m in pairs])
         text = ""
-        for message in messages:
+        for before, message in pairs:
             if text and message["role"] != "assistant" and not text.endswith("\n"):
                 text += "\n"
-            text += message["content"]
-        return self.tokenizer.encode(text)
+            check_text(message["content"])
+            text += self.tokenizer.guard(before) + message["content"]
+        return self.tokenizer.encode_guarded(text)
 
     def refuse_huge(self, text: str) -> None:
         """Stop tokenizing once a text is far past the window, however long it is."""

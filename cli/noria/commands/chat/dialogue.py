@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from noria.commands.chat.memory import Memory
 from noria.commands.reports import counted
 from noria.commands.session import Session
-from noria.engine.conversation import Conversation, Message
+from noria.engine.conversation import Conversation, Message, bare
 from noria.engine.generation import Generation, check_prompt
 from noria.engine.sampling import TokenProbability
 from noria.errors import NoriaError, describe
@@ -15,13 +16,13 @@ from noria.files.saved_chat import SavedChat, read_chat, state_path, write_chat
 
 TRACED_TOKENS = 4096
 TRACED_RIVALS = 4
-REPLY_ROOM = 512  # tokens that are free when a reply starts, in all but small windows
 
 
 class Dialogue:
     """A turn that fails, or is stopped before its first token, leaves the conversation as it was."""
 
-    def __init__(self, session: Session, system: str | None, stateless: bool) -> None:
+    def __init__(self, session: Session, system: str | None, stateless: bool, memory: Memory) -> None:
+        self.memory = memory
         self.session, self._console, self._stateless = session, session.console, stateless
         self.conversation = Conversation(system)
         self.attachments: list[tuple[str, str]] = []  # the name and text of each file for the next message
@@ -74,7 +75,7 @@ class Dialogue:
         self._took_back |= bool(self.session.sequence.tokens)
 
     def save(self, path: Path) -> None:
-        write_chat(path, SavedChat(self.conversation.messages(), self.conversation.dropped))
+        write_chat(path, SavedChat(list(map(bare, self.conversation.messages())), self.conversation.dropped))
         try:
             self._erase_taken_back()
             if self.session.sequence.tokens or state_path(path).exists():
@@ -105,13 +106,10 @@ class Dialogue:
 
     def _replace(self, conversation: Conversation) -> None:
         if not self._stateless:
-            conversation.recall(self.session.prompter, self._reserve())
+            conversation.recall(self.session.prompter, self.session.reply_room)
         self.conversation, self._unanswered, self._attempt = conversation, None, 0
         self._took_back |= bool(self.session.sequence.tokens)
         self.trace.clear()
-
-    def _reserve(self) -> int:
-        return max(min(self.session.max_tokens or REPLY_ROOM, REPLY_ROOM, self.session.engine.context // 4), 1)
 
     def _fit(self, conversation: Conversation, reserve: int) -> list[int]:
         engine, before = self.session.engine, conversation.dropped
@@ -132,16 +130,19 @@ class Dialogue:
         session.prompter.refuse_huge(message["content"])
         if self._stateless:
             conversation.dropped = len(conversation.turns)
-        conversation.turns.append([message])
+        conversation.turns.append([bare(message)])
+        sources = self.memory.brief(conversation, self._stateless)
 
         def shorten(needed: int) -> Sequence[int] | None:
             before = conversation.dropped
-            prompt = self._fit(conversation, needed + self._reserve())
+            prompt = self._fit(conversation, needed + self.session.reply_room)
             fits = len(prompt) + needed <= session.engine.context
             return prompt if fits and conversation.dropped > before else None
 
-        prompt = self._fit(conversation, self._reserve())
-        self.last = generation = session.reply(prompt, shorten=shorten, traced=TRACED_RIVALS, attempt=self._attempt)
+        prompt = self._fit(conversation, self.session.reply_room)
+        self.last = generation = session.reply(
+            prompt, shorten=shorten, traced=TRACED_RIVALS, attempt=self._attempt, sources=sources
+        )
         if generation.finish_reason == "cancelled" and not generation.output:
             return
         raw = {"role": "assistant", "content": generation.reply.text}

@@ -42,7 +42,7 @@ _STYLE = Style.from_dict(
 class _SlashCompleter(Completer):
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         command, space, rest = document.text_before_cursor.partition(" ")
-        if command in ("/read", "/save", "/load") and space:
+        if command in ("/read", "/context", "/save", "/load") and space:
             if complete_event.completion_requested:
                 yield from PathCompleter(expanduser=True).get_completions(Document(rest), complete_event)
             return

@@ -7,14 +7,13 @@ from noria.commands.chat.dialogue import Dialogue
 from noria.commands.chat.slash import Commands, Quit, parse_command
 from noria.commands.chat.views import model_line
 from noria.commands.inputs import read_lines
-from noria.commands.session import Session
 from noria.errors import Cancelled, NoriaError, describe
 
 
 class Chat:
-    def __init__(self, session: Session, system: str | None, stateless: bool, single_turn: bool) -> None:
-        self._session, self._console, self._single_turn = session, session.console, single_turn
-        self._dialogue = Dialogue(session, system, stateless)
+    def __init__(self, dialogue: Dialogue, single_turn: bool) -> None:
+        self._dialogue, self._single_turn = dialogue, single_turn
+        self._session, self._console = dialogue.session, dialogue.session.console
         self._commands = Commands(self._dialogue)
         self._failures = 0
 

@@ -44,6 +44,7 @@ COMMANDS = {
     "reset": Usage("", "Start afresh, with the same system message."),
     "system": Usage("[TEXT|none]", "Show, set or remove the system message."),
     "read": Usage("FILE", "Put a text file at the head of the next message."),
+    "context": Usage("[PATH|none]", "List, add or drop the files and folders that questions search."),
     "set": Usage("[NAME [VALUE]]", "Show or change a setting, as in /set temp 0.2."),
     "save": Usage("[FILE]", "Save the chat as JSON, with its computed state."),
     "load": Usage("[FILE]", "Replace the chat by a saved one."),
@@ -135,6 +136,13 @@ class Commands:
         tokens = counted(self._dialogue.count_tokens(text), "token")
         self._dialogue.attachments.append((path.name, text))
         self._console.status(f"{path.name} ({tokens}) goes with your next message; Enter sends it alone.")
+
+    def context(self, name: str) -> None:
+        memory = self._dialogue.memory
+        if name:
+            memory.search([] if name == "none" else [*memory.paths, str(_path(name))])
+        show = self._console.status if name else self._console.report
+        show(f"Each question searches {', '.join(memory.paths)}" if memory.paths else "No files are searched.")
 
     def set(self, text: str) -> None:
         name, *value = re.split(r"\s*=\s*|\s+", text, maxsplit=1)
