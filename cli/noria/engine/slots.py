@@ -86,10 +86,8 @@ class SlotChain:
         end, is_prompt = current.length + count, outputs < count
         self._pending_is_prompt = is_prompt
         if not is_prompt and self._may_append() and end - current.settled <= _UNSETTLED_ROWS:
-            self._pending, self._pending_is_kept = (
-                [Checkpoint(self.pool.share(current.slot), current.settled, end)],
-                False,
-            )
+            self._pending = [Checkpoint(self.pool.share(current.slot), current.settled, end)]
+            self._pending_is_kept = False
         else:
             least = current.settled if is_prompt else current.length + 1
             self._pending = [Checkpoint(self.pool.take(), max(least, end - LOOSE_ROWS), end)]
