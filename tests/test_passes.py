@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from conformance.harness import Backend, all_backends, chunked
+from conformance.harness import Backend, chunked
 from conformance.reference import softmax
 from families import TOKENS, all_cases, formulas
 from families.editing import rewrite
+from gpu_plugins import plugin_names, plugin_path
 from noria.engine import passes
+from noria.engine.devices import place
 from noria.engine.drafting import Drafter, LookupOptions
 from noria.engine.generation import Request
 from noria.engine.sampling import SamplingOptions
@@ -40,7 +42,9 @@ def files(tmp_path_factory):
 
 def assert_follows(logits, name, **variant):
     case = CASES[name]
-    np.testing.assert_allclose(logits, case.forward(case.weights(), TEXT, **variant), rtol=0, atol=case.tolerance)
+    np.testing.assert_allclose(
+        logits, case.forward(case.weights(), TEXT[: len(logits)], **variant), rtol=0, atol=case.tolerance
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,13 +55,19 @@ def test_fewer_passes(files, name, count, variant):
     assert_follows(Backend().run(program, STEPS), name, passes=count, **variant)
 
 
-@pytest.mark.parametrize("backend", [Backend(), *[b for b in all_backends() if b.gpu][:1]], ids=str)
+@pytest.mark.parametrize("gpu", [None, *plugin_names()[:1]])
 @pytest.mark.parametrize("name", ["surjo", "two_pass"])
-def test_a_step_of_the_first_pass(files, name, backend):
-    steps = chunked(TEXT, [10] * 4)
-    with backend.open(load(files[name]), steps) as runtime:
-        logits = b"".join(bytes(runtime.step(step, 1).buffer()) for step in steps)
-    assert_follows(np.frombuffer(logits, np.float32).reshape(len(TEXT), -1), name, passes=1)
+def test_steps_of_some_passes_and_a_saved_state(files, name, gpu):
+    """A GPU takes only the later layers, so each pass changes device, and a slot has a part on each."""
+    program, steps = load(files[name]), chunked(TEXT, [9, 3])
+    program = place(program, program.n_layers - 2) if gpu else program
+    settings = {"gpu_plugin": gpu and plugin_path(gpu)}
+    for count in 1, 2:
+        with Backend().open(program, steps, **settings) as first, Backend().open(program, steps, **settings) as second:
+            logits = bytes(first.step(steps[0], count).buffer())
+            second.write_page(0, first.read_page(0)), second.write_slot(0, first.read_slot(0, 9, 9))
+            logits += second.step(steps[1], count).buffer()
+        assert_follows(np.frombuffer(logits, np.float32).reshape(12, -1), name, passes=count)
 
 
 @pytest.mark.parametrize("ranks", [2])

@@ -4,6 +4,7 @@
 #include <future>
 
 #include "loader.h"
+#include "program.h"
 
 namespace {
 
@@ -38,6 +39,13 @@ void for_each_weight(const noria_op &op, Visit visit) {
             matrix(op.experts.gate), matrix(op.experts.up), matrix(op.experts.down);
             for (int i = 0; i < NORIA_MAX_PARTS; i++) vector(op.experts.biases[i]), vector(op.experts.factors[i]);
             return vector(op.experts.norm.weight);
+        case NORIA_OP_BLEND:
+        case NORIA_OP_DELTA_RULE:
+        case NORIA_OP_DECAYING_SUM: {
+            int32_t weights[MAX_OP_WEIGHTS];
+            std::for_each(weights, weights + op_weights(&op, weights), vector);
+            return;
+        }
         case NORIA_OP_SELECT:
             return;
     }

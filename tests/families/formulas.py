@@ -219,7 +219,6 @@ FWKV = Case(
         "wkv_floor": FLOOR,
     },
     adjust=lambda name, values: 10 * values if name.endswith(".w") else values,
-    tolerance=1e-3,
     shapes=fwkv_shapes(),
     forward=fwkv,
     conversion={"force": True},

@@ -132,7 +132,11 @@ class SlotChain:
         def loss(index: int) -> tuple[bool, bool, float]:
             before, own, after = lengths[index : index + 3]
             is_wanted = self.checkpoints[index].settled <= self._wanted <= own
-            return self.checkpoints[index].slot == self._prompt_slot, is_wanted, (after - before) / (lengths[-1] - own + _QUESTION_ROWS)
+            return (
+                self.checkpoints[index].slot == self._prompt_slot,
+                is_wanted,
+                (after - before) / (lengths[-1] - own + _QUESTION_ROWS),
+            )
 
         self.pool.give_back(self.checkpoints.pop(min(range(len(self.checkpoints) - 1), key=loss)).slot)
 

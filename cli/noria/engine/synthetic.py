@@ -11,10 +11,16 @@ from numpy.typing import NDArray
 from noria.engine.binding import lib
 from noria.engine.program import (
     Attention,
+    Blend,
     Buffer,
+    Curve,
+    DecayingSum,
+    DeltaRule,
     Embed,
     Experts,
+    FixedState,
     Gate,
+    HeadColumns,
     Matmul,
     Norm,
     Op,
@@ -78,7 +84,7 @@ def rope_frequencies(rotated: int) -> Weight:
 
 
 def probe_program(weights: RandomWeights, layer_types: Sequence[str], n_tokens: int = 67) -> Program:
-    """Every kind of operation, in one layer for each type named.
+    """A transformer's operations, in one layer for each type named.
 
     Experts come first in a layer, so that the first layer's routing sees the same input on every back end.
     """
@@ -133,5 +139,41 @@ def probe_program(weights: RandomWeights, layer_types: Sequence[str], n_tokens: 
         *(op for index, type_name in enumerate(layer_types) for op in layer(index, type_name)),
         Select(layer=last, input=hidden, output=selected),
         Matmul(layer=last, input=selected, output=logits, norm=weights.norm(width), weights=(table,)),
+    ]
+    return Program([weights.path], ops)
+
+
+def recurrent_probe(weights: RandomWeights, n_tokens: int = 24) -> Program:
+    """The operations that recurrent models add."""
+    size, n_taps = 48, 4
+    rows, mixed, sums = Buffer("rows", 7 * size), Buffer("mixed", size), Buffer("sums", size // 3)
+    names = ("queries", "keys", "values", "decays", "erases", "writes", "gates")
+    parts: dict[str, Any] = {name: HeadColumns(index * size, 0) for index, name in enumerate(names)}
+    parts |= {name: weights.bias(n_taps * size) for name in ("query_taps", "key_taps", "value_taps")}
+    ops = [
+        Embed(output=rows, table=weights.matrix("F32", rows.width, n_tokens, spread=1)),
+        DeltaRule(
+            input=rows,
+            more_inputs=(),
+            output=mixed,
+            fixed_state=FixedState("matrices", size * size, 6 * size, n_taps - 1),
+            key_heads=1,
+            members=1,
+            key_size=size,
+            value_size=size,
+            per_channel=True,
+            rates=Weight.vector("rates", [-0.1] * size),
+            decay_biases=weights.bias(size),
+            norm=weights.norm(size),
+            **parts,
+        ),
+        Blend(input=mixed, output=mixed, norm=weights.norm(size), centred=True, curve=Curve.EXACT_GELU, keep=1),
+        DecayingSum(
+            input=mixed,
+            output=sums,
+            fixed_state=FixedState("sums", sums.width, 2 * sums.width),
+            decays=Weight.vector("decays", [0.9] * sums.width),
+        ),
+        Select(input=sums, output=Buffer("result", sums.width, outputs_only=True)),
     ]
     return Program([weights.path], ops)
