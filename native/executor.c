@@ -17,7 +17,7 @@ static uint64_t weight_traffic(const noria_program *p, const noria_op *op, tile 
     for (int i = 0, count = op_weights(op, weights); i < count; i++) {
         const noria_weight *w = &p->weights[weights[i]];
         int64_t matrices = op->kind == NORIA_OP_EXPERTS ? n_rows * routed_experts(p, op->experts.routing) : 1;
-        if (matrices > w->experts) matrices = w->experts;
+        if (matrices > w->experts || op->kind == NORIA_OP_GROUPED) matrices = w->experts;
         if (op->kind == NORIA_OP_ROUTE && weights[i] == op->route.table) continue;
         bytes += op->kind == NORIA_OP_EMBED ? n_rows * row_bytes(w->type, w->columns) : matrices * matrix_bytes(w);
     }

@@ -23,6 +23,10 @@ enum {
     NORIA_MAX_EXPERT_GROUPS = 32,
     NORIA_LOOSE_ROWS = 32, /* the positions that a slot of fixed state can take back */
     NORIA_MAX_DELTA_SIZE = 256,
+    NORIA_MAX_LATENT_SIZE = 576,
+    NORIA_MAX_RATIO = 128, /* of positions to entries */
+    NORIA_MAX_GROUPS = 1024,
+    NORIA_MAX_STREAMS = 4,
     NORIA_MAX_RANKS = 64
 };
 
@@ -89,13 +93,17 @@ typedef struct {
     bool outputs_only;
 } noria_buffer;
 
-typedef enum { NORIA_STATE_PAGED_KV } noria_state_kind;
+typedef enum {
+    NORIA_STATE_PAGED_KV,
+    NORIA_STATE_PAGED_ENTRIES /* one F16 vector of `head_size` for every `ratio` positions */
+} noria_state_kind;
 
 typedef struct {
     noria_state_kind kind;
     uint32_t type; /* of the stored keys: F16, or Q8_0 for bytes with an F16 scale for each 32 */
     int32_t heads, head_size;
     uint32_t value_type;
+    int32_t ratio;
 } noria_state;
 
 /* State whose size does not grow with the context, in F32. A slot holds one of each that the program has.
@@ -246,6 +254,57 @@ typedef struct {
     int32_t decays;
 } noria_decaying_sum;
 
+/* The input is cut into equal groups, one for each matrix of the stack. A group's output is scale * its matrix times
+ * the group's first values, followed by the rest of the group as it came. */
+typedef struct {
+    int32_t stack;
+    float scale;
+} noria_grouped;
+
+/* In the next three, a norm covers as many of a vector's first values as it has weights, and the last 2n values are
+ * rotated in neighbouring pairs. Position t sees the entries below (t + 1) / ratio. */
+
+/* output = the entry that a row completes, normalised, and rotated for its first position; or else zeros. It joins
+ * the state, if there is one. Without a fixed state the entry is the input. With one, the input holds values and then
+ * gates, and the entry is, channel by channel, the sum over its positions t of
+ * softmax(gate + gate_biases[t % ratio]) * value. Where those are twice as wide as the entry, it pools the second
+ * halves of its own positions with the first halves of the entry's before. The ring's tail is one short of a pool. */
+typedef struct {
+    int32_t state, gate_biases;
+    noria_norm norm;
+    int32_t rope_frequencies;
+    float rope_magnitude;
+} noria_store;
+
+/* An entry's merit is the sum over the input's heads of head_weights[h] * max(0, rotated query[h] . entry).
+ * output = the int32 indexes of the best, ascending; ties go to the lower. With too few to see, it counts from 0. */
+typedef struct {
+    int32_t state, head_weights /* a buffer */, rope_frequencies;
+} noria_index;
+
+/* Every head of the input attends to the same keys: the entries that it sees, or those `chosen` among them, and the
+ * rows of `recent` within a window, which is one longer than the fixed state's tail. A value is the start of its key.
+ * If it is the whole key, the output is rotated back by the row's position. Only a ratio of 1 allows evictions. */
+typedef struct {
+    int32_t heads, state, chosen, recent /* the last two are buffers */, sinks;
+    noria_norm query_norm;
+    int32_t rope_frequencies;
+    float rope_magnitude, scale;
+} noria_latent;
+
+/* Between one vector and n streams of its width. With m = scales[0, 1 or 2] * mixes + bases for the first n, the
+ * next n and the n * n after them, to `collapse` is output = the sum of (sigmoid(m[i]) + epsilon) * stream i.
+ * Otherwise the output holds the streams, and stream j = 2 sigmoid(m[n + j]) * input + the sum of c[i][j] * stream i.
+ * c is the softmax of each row of the last m, plus epsilon. It is divided by its columns' sums plus epsilon, and in
+ * each further round by its rows' and then its columns'. Without mixes, every stream becomes the input. */
+typedef struct {
+    int32_t count;
+    bool collapse;
+    int32_t mixes /* a buffer */, bases, scales;
+    float epsilon;
+    int32_t rounds;
+} noria_streams;
+
 typedef enum {
     NORIA_OP_EMBED,
     NORIA_OP_MATMUL,
@@ -255,6 +314,11 @@ typedef enum {
     NORIA_OP_BLEND,
     NORIA_OP_DELTA_RULE,
     NORIA_OP_DECAYING_SUM,
+    NORIA_OP_GROUPED,
+    NORIA_OP_STORE,
+    NORIA_OP_INDEX,
+    NORIA_OP_LATENT,
+    NORIA_OP_STREAMS,
     NORIA_OP_SELECT /* output = the input's rows that want logits */
 } noria_op_kind;
 
@@ -276,6 +340,11 @@ typedef struct {
         noria_blend blend;
         noria_delta_rule delta_rule;
         noria_decaying_sum decaying_sum;
+        noria_grouped grouped;
+        noria_store store;
+        noria_index index;
+        noria_latent latent;
+        noria_streams streams;
     };
 } noria_op;
 

@@ -31,6 +31,15 @@ int op_reads(const noria_op *op, int32_t out[MAX_OP_READS]) {
         case NORIA_OP_DELTA_RULE:
             out[0] = op->input;
             return 1 + keep_present(op->delta_rule.more_inputs, NORIA_MAX_PARTS, out + 1);
+        case NORIA_OP_INDEX:
+            return keep_present((int32_t[]){op->input, op->index.head_weights}, 2, out);
+        case NORIA_OP_LATENT:
+            return keep_present((int32_t[]){op->input, op->latent.chosen, op->latent.recent}, 3, out);
+        case NORIA_OP_STREAMS: {
+            bool mixes_output = !op->streams.collapse && op->streams.mixes != NORIA_NONE;
+            return keep_present((int32_t[]){op->input, op->streams.mixes, mixes_output ? op->output : NORIA_NONE}, 3,
+                                out);
+        }
         default:
             return keep_present(&op->input, 1, out);
     }
@@ -73,9 +82,26 @@ int op_weights(const noria_op *op, int32_t out[MAX_OP_WEIGHTS]) {
         }
         case NORIA_OP_DECAYING_SUM:
             return keep_present(&op->decaying_sum.decays, 1, out);
+        case NORIA_OP_GROUPED:
+            return keep_present(&op->grouped.stack, 1, out);
+        case NORIA_OP_STORE:
+            return keep_present((int32_t[]){op->store.gate_biases, op->store.norm.weight, op->store.rope_frequencies},
+                                3, out);
+        case NORIA_OP_INDEX:
+            return keep_present(&op->index.rope_frequencies, 1, out);
+        case NORIA_OP_LATENT:
+            return keep_present(
+                (int32_t[]){op->latent.sinks, op->latent.query_norm.weight, op->latent.rope_frequencies}, 3, out);
+        case NORIA_OP_STREAMS:
+            return keep_present((int32_t[]){op->streams.bases, op->streams.scales}, 2, out);
         default:
             return 0;
     }
+}
+
+int32_t op_fills(const noria_op *op) {
+    if (op->kind == NORIA_OP_ATTENTION && op->attention.supply != NORIA_NOTHING) return op->attention.state;
+    return op->kind == NORIA_OP_STORE ? op->store.state : NORIA_NONE;
 }
 
 int32_t program_vocabulary(const noria_program *program) {

@@ -18,6 +18,8 @@ noria_program *program_copy(const noria_program *program);
 /* Each lists indexes in `out` and returns how many. */
 int op_reads(const noria_op *op, int32_t out[MAX_OP_READS]);
 int op_weights(const noria_op *op, int32_t out[MAX_OP_WEIGHTS]);
+/* The paged state that an operation writes, or NORIA_NONE. */
+int32_t op_fills(const noria_op *op);
 
 /* The experts that a routing buffer names for each row. */
 static inline int32_t routed_experts(const noria_program *program, int32_t buffer) {

@@ -1,36 +1,9 @@
 /* Back ends trust a program, so every index, shape and type in it is checked here. */
-#include <math.h>
 #include <stdlib.h>
 
-#include "error.h"
+#include "checker.h"
 #include "fixed_state.h"
 #include "program.h"
-#include "weights.h"
-
-/* Small enough that no size in bytes overflows 64 bits, and no width 32. */
-enum { MAX_DIMENSION = 1 << 22, MAX_EXPERTS = 1 << 16, MAX_ITEMS = 1 << 20, MAX_THREADS = 1024, ANY = -1 };
-
-enum { MAX_TAIL = 4096 };
-
-/* What a buffer holds: nothing yet, values, or (if positive) a routing over that many experts. */
-enum { UNDEFINED = 0, VALUES = -1 };
-
-typedef struct {
-    const noria_program *program;
-    int32_t *contents;        /* per buffer */
-    const noria_op **writers; /* per state */
-    bool *fixed_state_taken;
-    int32_t op;
-    noria_error *error;
-} checker;
-
-#define REQUIRE(c, condition, format, ...)                                                                        \
-    do {                                                                                                          \
-        if (!(condition)) return fail((c)->error, "operation %d of the program " format, (c)->op, ##__VA_ARGS__); \
-    } while (0)
-
-static bool within(int64_t value, int64_t least, int64_t most) { return value >= least && value <= most; }
-static bool indexes(int32_t index, int32_t count) { return index >= 0 && index < count; }
 
 static noria_status check_weight(const noria_program *p, const noria_weight *w, noria_error *error) {
     if (!w->name) return fail(error, "a weight of the program has no name");
@@ -63,6 +36,8 @@ static noria_status check_weight(const noria_program *p, const noria_weight *w, 
 static bool is_cache_type(uint32_t type) { return type == TYPE_F16 || type == TYPE_Q8_0; }
 
 static noria_status check_state(const noria_state *s, noria_error *error) {
+    if (s->kind == NORIA_STATE_PAGED_ENTRIES && s->type == TYPE_F16 && within(s->ratio, 1, NORIA_MAX_RATIO))
+        return expect_latent_size(s->head_size, error);
     if (s->kind != NORIA_STATE_PAGED_KV || !is_cache_type(s->type) || !is_cache_type(s->value_type))
         return fail(error, "the program has a state of an unsupported kind or type");
     if (!within(s->head_size, 8, NORIA_MAX_HEAD_SIZE) || s->head_size % 8)
@@ -94,45 +69,6 @@ static noria_status check_tables(const noria_program *p, noria_error *error) {
     for (int32_t i = 0; i < p->n_buffers; i++)
         if (!within(p->buffers[i].width, 1, MAX_DIMENSION))
             return fail(error, "buffer %d of the program has the unsupported width %d", i, p->buffers[i].width);
-    return NORIA_OK;
-}
-
-static const noria_weight *weight_of(const checker *c, int32_t index) { return &c->program->weights[index]; }
-static const noria_buffer *buffer_of(const checker *c, int32_t index) { return &c->program->buffers[index]; }
-
-static noria_status expect_shape(checker *c, int32_t weight, int32_t columns, int32_t rows, int32_t experts) {
-    REQUIRE(c, indexes(weight, c->program->n_weights), "names a weight that does not exist");
-    const noria_weight *w = weight_of(c, weight);
-    if (columns == ANY) columns = w->columns;
-    if (rows == ANY) rows = w->rows;
-    if (experts == ANY) experts = w->experts;
-    if (w->columns == columns && w->rows == rows && w->experts == experts) return NORIA_OK;
-    return fail(c->error, "tensor %s has the shape %d x %d x %d where the model needs %d x %d x %d", w->name,
-                w->columns, w->rows, w->experts, columns, rows, experts);
-}
-
-static noria_status expect_optional_vector(checker *c, int32_t weight, int32_t length) {
-    if (weight == NORIA_NONE) return NORIA_OK;
-    TRY(expect_shape(c, weight, length, 1, 1));
-    const noria_weight *w = weight_of(c, weight);
-    return w->type == TYPE_F32 ? NORIA_OK : fail(c->error, "tensor %s is a vector, so it must be F32", w->name);
-}
-
-static noria_status expect_norm(checker *c, noria_norm norm, int32_t length) {
-    if (norm.weight == NORIA_NONE) return NORIA_OK;
-    TRY(expect_optional_vector(c, norm.weight, length));
-    if (isfinite(norm.epsilon) && norm.epsilon >= 0) return NORIA_OK;
-    return fail(c->error, "the norm of %s has the epsilon %g", weight_of(c, norm.weight)->name, norm.epsilon);
-}
-
-static noria_status expect_width(checker *c, int32_t buffer, int64_t width) {
-    int32_t actual = buffer_of(c, buffer)->width;
-    REQUIRE(c, actual == width, "needs buffer %d to hold %lld values a row, not %d", buffer, (long long)width, actual);
-    return NORIA_OK;
-}
-
-static noria_status expect_finite(checker *c, float scale) {
-    REQUIRE(c, isfinite(scale), "has a scale that is not finite");
     return NORIA_OK;
 }
 
@@ -185,7 +121,8 @@ static noria_status check_matmul(checker *c, const noria_op *op) {
 
 static noria_status check_supply(checker *c, const noria_op *op) {
     const noria_attention *a = &op->attention;
-    REQUIRE(c, indexes(a->state, c->program->n_states), "names a state that does not exist");
+    REQUIRE(c, indexes(a->state, c->program->n_states) && c->program->states[a->state].kind == NORIA_STATE_PAGED_KV,
+            "names a state that does not exist");
     REQUIRE(c, within(a->supply, NORIA_KEYS_AND_VALUES, NORIA_NOTHING), "has an unknown supply of keys");
     REQUIRE(c, !a->exclusive || (a->supply == NORIA_KEYS_AND_VALUES && a->value_norm.weight == NORIA_NONE),
             "is exclusive, but has no plain values of its own");
@@ -273,11 +210,6 @@ static noria_status check_experts(checker *c, const noria_op *op) {
     return expect_finite(c, e->scale);
 }
 
-static noria_status expect_vector(checker *c, int32_t weight, int64_t length) {
-    REQUIRE(c, weight != NORIA_NONE && length <= MAX_DIMENSION, "lacks a vector of %lld values", (long long)length);
-    return expect_optional_vector(c, weight, (int32_t)length);
-}
-
 static noria_status check_blend(checker *c, const noria_op *op) {
     const noria_blend *blend = &op->blend;
     int32_t width = buffer_of(c, op->input)->width;
@@ -296,14 +228,6 @@ static noria_status check_blend(checker *c, const noria_op *op) {
     TRY(expect_optional_vector(c, blend->bias, width));
     TRY(expect_finite(c, blend->slope + blend->scale + blend->keep));
     return expect_width(c, op->output, width);
-}
-
-static noria_status take_fixed_state(checker *c, const noria_op *op, int64_t values, const noria_fixed_state **state) {
-    REQUIRE(c, !buffer_of(c, op->input)->outputs_only, "recurs over a buffer of outputs");
-    REQUIRE(c, op->fixed_state != NORIA_NONE, "lacks its fixed state");
-    *state = &c->program->fixed_states[op->fixed_state];
-    REQUIRE(c, (*state)->values == values, "needs a fixed state of %lld values", (long long)values);
-    return NORIA_OK;
 }
 
 /* All heads' columns lie in one of the operation's inputs, and before `limit`. */
@@ -398,7 +322,7 @@ static noria_status check_buffers(checker *c, const noria_op *op) {
 }
 
 static noria_status check_op(checker *c, const noria_op *op) {
-    static noria_status (*const checks[])(checker *, const noria_op *) = {
+    static op_check *const checks[] = {
         [NORIA_OP_EMBED] = check_embed,
         [NORIA_OP_MATMUL] = check_matmul,
         [NORIA_OP_ATTENTION] = check_attention,
@@ -408,6 +332,11 @@ static noria_status check_op(checker *c, const noria_op *op) {
         [NORIA_OP_BLEND] = check_blend,
         [NORIA_OP_DELTA_RULE] = check_delta_rule,
         [NORIA_OP_DECAYING_SUM] = check_decaying_sum,
+        [NORIA_OP_GROUPED] = check_grouped,
+        [NORIA_OP_STORE] = check_store,
+        [NORIA_OP_INDEX] = check_index,
+        [NORIA_OP_LATENT] = check_latent,
+        [NORIA_OP_STREAMS] = check_streams,
     };
     REQUIRE(c, indexes((int32_t)op->kind, sizeof checks / sizeof *checks), "is of an unknown kind");
     REQUIRE(c, indexes((int32_t)op->place, N_PLACES), "has an unknown place");
@@ -422,6 +351,7 @@ static noria_status check_op(checker *c, const noria_op *op) {
 
     if (op->kind == NORIA_OP_ATTENTION) c->contents[op->input] = UNDEFINED;
     c->contents[op->output] = op->kind == NORIA_OP_ROUTE    ? weight_of(c, op->route.router)->rows
+                              : op->kind == NORIA_OP_INDEX  ? CHOICES
                               : op->kind == NORIA_OP_SELECT ? c->contents[op->input]
                                                             : VALUES;
     return NORIA_OK;

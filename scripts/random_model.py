@@ -137,6 +137,9 @@ class Recorder(Source):
         self._add(replace(self.tensors[name], type=Type.F32))
         return array("f", [self.tensors[name].value or 0.0]) * (columns * rows)
 
+    def as_vector(self, name: str, columns: int, rows: int) -> Weight:
+        return self.matrix(name, columns, rows)
+
     def indexes(self, name: str, columns: int, rows: int, below: int) -> Weight:
         self._add(Tensor(name, (rows, columns), Type.I32, below))
         return Weight.vector(name, [0])

@@ -81,7 +81,7 @@ static float *head_in(row_range buffer, int32_t row, int32_t head, int32_t head_
 }
 
 static uint8_t *const *pages_of(const attention_job *job, int32_t row) {
-    return (uint8_t *const *)job->b->pages.tables.data + (size_t)job->rows[row].sequence * job->b->batch->table_stride;
+    return page_table_of(job->b, &job->rows[row]);
 }
 
 static size_t offset_in_page(const attention_job *job, int32_t kv_head) {

@@ -42,9 +42,9 @@ static void cpu_close(backend *b) {
     free(b->buffers);
     for (int i = 0; i < NORIA_MAX_PARTS; i++) region_free(&b->inputs[i].memory);
     expert_work *e = &b->experts;
-    region *regions[] = {&b->scratch, &b->hidden.memory, &b->scores,      &b->partials,    &b->blocks,
-                         &b->cuts,    &b->turns.table,   &e->lists,       &e->refs,        &e->products,
-                         &e->hidden,  &e->results,       &b->output_rows, &b->kept_queries};
+    region *regions[] = {&b->scratch, &b->hidden.memory, &b->scores,      &b->partials,     &b->blocks,
+                         &b->cuts,    &b->turns.table,   &e->lists,       &e->refs,         &e->products,
+                         &e->hidden,  &e->results,       &b->output_rows, &b->kept_queries, &b->latent_scratch};
     for (size_t i = 0; i < sizeof regions / sizeof *regions; i++) region_free(regions[i]);
     free(b);
 }
@@ -109,7 +109,12 @@ static noria_status cpu_run(backend *b, int32_t first_op, int32_t end_op, tile r
                                             [NORIA_OP_SELECT] = run_select,
                                             [NORIA_OP_BLEND] = run_blend,
                                             [NORIA_OP_DELTA_RULE] = run_delta_rule,
-                                            [NORIA_OP_DECAYING_SUM] = run_decaying_sum};
+                                            [NORIA_OP_DECAYING_SUM] = run_decaying_sum,
+                                            [NORIA_OP_GROUPED] = run_grouped,
+                                            [NORIA_OP_STORE] = run_store,
+                                            [NORIA_OP_INDEX] = run_index,
+                                            [NORIA_OP_LATENT] = run_latent,
+                                            [NORIA_OP_STREAMS] = run_streams};
     double *profile = b->setup->profile, began = os_seconds();
     for (int32_t i = first_op; i < end_op; i++) {
         const noria_op *op = &b->program->ops[i];

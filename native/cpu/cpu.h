@@ -82,7 +82,7 @@ struct backend {
 
     region scratch; /* a share for each thread */
     prepared_rows inputs[NORIA_MAX_PARTS], hidden;
-    region scores, partials, blocks, cuts, output_rows, kept_queries;
+    region scores, partials, blocks, cuts, output_rows, kept_queries, latent_scratch;
     struct {
         region table;
         int32_t frequencies, first_row; /* what it was computed for */
@@ -102,6 +102,7 @@ typedef struct {
     int32_t count, width;
 } row_range;
 row_range rows_of(const backend *b, int32_t buffer, tile rows);
+static inline float *row_in_range(row_range range, int32_t row) { return range.data + (size_t)row * range.width; }
 
 static inline const float *vector_of(const backend *b, int32_t weight) {
     return weight == NORIA_NONE ? NULL : (const float *)b->weights[weight].first.data;
@@ -134,6 +135,9 @@ noria_status pages_open(backend *b, noria_error *error);
 void pages_close(page_pool *pool);
 noria_status page_address(page_pool *pool, int32_t page, uint8_t **address, noria_error *error);
 noria_status pages_begin(page_pool *pool, const noria_batch *batch, noria_error *error);
+static inline uint8_t *const *page_table_of(const backend *b, const noria_row *row) {
+    return (uint8_t *const *)b->pages.tables.data + (size_t)row->sequence * b->batch->table_stride;
+}
 
 /* fixed_state.c */
 noria_status fixed_open(backend *b, noria_error *error);
@@ -175,6 +179,7 @@ void run_products_in_order(backend *b, const product *products, int32_t count);
 typedef noria_status operation(backend *b, const noria_op *op, tile rows, noria_error *error);
 operation run_embed, run_matmul, run_select, run_attention, run_route, run_experts;
 operation run_blend, run_delta_rule, run_decaying_sum;
+operation run_grouped, run_store, run_index, run_latent, run_streams;
 
 /* experts.c: the stages of run_experts, which streaming calls itself. */
 noria_status experts_begin(backend *b, int32_t op, tile rows, noria_error *error);

@@ -5,7 +5,8 @@
 
 #include <stddef.h>
 
-#include "fixed_state.h"
+#include "latent_kernels.h"
+#include "streams.h"
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -136,6 +137,21 @@ typedef struct {
     /* Takes channels [first, end) of `width` through a run. The input and output are the tile's. */
     void (*decaying_sum)(const slot_run *run, const float *decays, const float *input, float *output, int32_t width,
                          int32_t first, int32_t end);
+
+    void (*pool_entry)(const pooled_row *rows, int32_t count, int32_t size, float *out);
+    void (*round_to_halves)(const float *values, int32_t count, uint16_t *out);
+    /* Adds these heads' share to the merits of entries [first, end). */
+    void (*score_entries)(const latent_group *group, const float *head_weights, int32_t first, int32_t end,
+                          latent_scratch *scratch, float *merits);
+    /* Overwrites the merits, which are padded to whole vectors. */
+    void (*choose_entries)(float *merits, int32_t count, int32_t wanted, uint32_t *chosen);
+    void (*attend_latent)(const latent_group *group, int32_t first_chunk, int32_t end_chunk, latent_scratch *scratch,
+                          latent_sums *out);
+    /* Merges `count` sums into the first, and writes the heads' outputs. */
+    void (*finish_latent)(const latent_group *group, latent_sums *sums, int32_t count, const float *sinks, float *out);
+    /* `input` may be NULL, and `out` the streams. */
+    void (*mix_streams)(const stream_weights *weights, const float *streams, int32_t n_streams, const float *input,
+                        float *out, int32_t n_out, int32_t width);
 } cpu_kernels;
 
 /* NULL selects the best tier. Fails if this processor cannot run the one named. */

@@ -3,6 +3,7 @@
 
 #include "cpu.h"
 #include "os.h"
+#include "program.h"
 #include "types.h"
 
 enum { CHUNK_BYTES = 32 << 20 };
@@ -13,7 +14,7 @@ head_format format_of(const noria_state *state) {
 
 static bool is_on_cpu(const noria_program *program, int32_t state) {
     for (const noria_op *op = program->ops; op < program->ops + program->n_ops; op++)
-        if (op->kind == NORIA_OP_ATTENTION && op->attention.state == state) return op->place == NORIA_ON_CPU;
+        if (op_fills(op) == state) return op->place == NORIA_ON_CPU;
     return false;
 }
 
@@ -23,7 +24,10 @@ noria_status pages_open(backend *b, noria_error *error) {
     for (int32_t i = 0; i < b->program->n_states; i++) {
         const noria_state *state = &b->program->states[i];
         pool->state_offsets[i] = pool->page_bytes;
-        if (is_on_cpu(b->program, i))
+        if (!is_on_cpu(b->program, i)) continue;
+        if (state->kind == NORIA_STATE_PAGED_ENTRIES)
+            pool->page_bytes += ROUND_UP(entry_page_bytes(state->head_size, state->ratio), 64);
+        else
             pool->page_bytes += (size_t)state->heads * b->kernels->head_page_bytes(format_of(state));
     }
     int32_t max_pages = MAX(b->setup->settings->max_pages, 1);

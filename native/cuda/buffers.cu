@@ -34,10 +34,31 @@ class Needs {
         need(factors, n_rows * sizeof(float));
     }
 
+    /* The inputs of a stack. A grouped operation keeps a routing, of two words, in place of each sorted pair. */
+    void need_pairs(const noria_weight &stack, size_t pairs) {
+        need(EXPERT_STARTS, (stack.experts + 1) * sizeof(int32_t));
+        need(SORTED_PAIRS, 2 * pairs * sizeof(int32_t));
+        need(GATED_PAIRS, pairs * stack.columns * sizeof(float));
+        need_prepared(GATED_ROWS, GATED_FACTORS, pairs, stack.columns);
+    }
+
     void add(const noria_op &op) {
         need_buffer(op.output);
         int32_t reads[MAX_OP_READS];
         std::for_each(reads, reads + op_reads(&op, reads), [&](int32_t buffer) { need_buffer(buffer); });
+        if (op.kind == NORIA_OP_LATENT) {
+            size_t heads = (size_t)std::min<int>(NORIA_NARROW_ROWS, setup_.tile_rows) * op.latent.heads;
+            return need(LATENT_PARTIALS, heads * LATENT_CHUNKS * LATENT_PARTIAL_FLOATS * sizeof(float));
+        }
+        if (op.kind == NORIA_OP_INDEX) {
+            IndexRoom room = index_room(setup_, op);
+            return need(LATENT_PARTIALS, room.rows * room.entries * sizeof(uint32_t));
+        }
+        if (op.kind == NORIA_OP_GROUPED) {
+            const noria_weight &stack = p_.weights[op.grouped.stack];
+            return need_pairs(stack, rows_of(op.input, false) * stack.experts);
+        }
+        if (op.kind == NORIA_OP_STORE || op.kind == NORIA_OP_STREAMS) return;
         if (op.kind == NORIA_OP_EMBED || op.kind == NORIA_OP_BLEND || op.fixed_state != NORIA_NONE) return;
         size_t rows = rows_of(op.input, op.kind == NORIA_OP_EXPERTS && setup_.streamed[op.experts.gate]);
         if (op.kind == NORIA_OP_SELECT) return;
@@ -51,10 +72,7 @@ class Needs {
         if (op.kind != NORIA_OP_EXPERTS) return;
         const noria_weight &down = p_.weights[op.experts.down];
         size_t pairs = rows * (p_.buffers[op.experts.routing].width / 2);
-        need(EXPERT_STARTS, (down.experts + 1) * sizeof(int32_t));
-        need(SORTED_PAIRS, pairs * sizeof(int32_t));
-        need(GATED_PAIRS, pairs * down.columns * sizeof(float));
-        need_prepared(GATED_ROWS, GATED_FACTORS, pairs, down.columns);
+        need_pairs(down, pairs);
         need(PAIR_RESULTS, pairs * down.rows * sizeof(float));
     }
 

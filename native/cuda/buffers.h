@@ -18,9 +18,20 @@ enum Scratch {
     PAIR_RESULTS,
     ATTENTION_PARTIALS,
     ATTENTION_ARRIVALS,
+    LATENT_PARTIALS,
     LARGEST_INDEXES,
     N_SCRATCHES
 };
+
+/* In a narrow step, each head of a latent operation leaves this many partial results of this size. */
+constexpr int LATENT_CHUNKS = 32, LATENT_PARTIAL_FLOATS = 2 + NORIA_MAX_LATENT_SIZE;
+
+/* The rows that an index operation ranks at once, and the most entries that one can see. */
+struct IndexRoom {
+    int rows;
+    size_t entries;
+};
+IndexRoom index_room(const backend_setup &setup, const noria_op &op);
 
 class Buffers {
    public:

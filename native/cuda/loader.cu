@@ -17,38 +17,13 @@ struct Piece {
     int rows;             /* to repack; 0 for a vector */
 };
 
-template <class Visit>
-void for_each_weight(const noria_op &op, Visit visit) {
-    auto matrix = [&](int32_t weight) { visit(weight, true); };
-    auto vector = [&](int32_t weight) { visit(weight, false); };
-    switch (op.kind) {
-        case NORIA_OP_EMBED:
-            return matrix(op.embed.table);
-        case NORIA_OP_MATMUL:
-            for (int i = 0; i < op.matmul.n_parts; i++)
-                matrix(op.matmul.weights[i]), vector(op.matmul.biases[i]), vector(op.matmul.factors[i]);
-            return vector(op.matmul.norm.weight);
-        case NORIA_OP_ATTENTION:
-            vector(op.attention.query_norm.weight), vector(op.attention.key_norm.weight);
-            vector(op.attention.value_norm.weight), vector(op.attention.sinks);
-            return vector(op.attention.rope_frequencies);
-        case NORIA_OP_ROUTE:
-            vector(op.route.bias), vector(op.route.selection_bias), vector(op.route.table);
-            return matrix(op.route.router), vector(op.route.norm.weight);
-        case NORIA_OP_EXPERTS:
-            matrix(op.experts.gate), matrix(op.experts.up), matrix(op.experts.down);
-            for (int i = 0; i < NORIA_MAX_PARTS; i++) vector(op.experts.biases[i]), vector(op.experts.factors[i]);
-            return vector(op.experts.norm.weight);
-        case NORIA_OP_BLEND:
-        case NORIA_OP_DELTA_RULE:
-        case NORIA_OP_DECAYING_SUM: {
-            int32_t weights[MAX_OP_WEIGHTS];
-            std::for_each(weights, weights + op_weights(&op, weights), vector);
-            return;
-        }
-        case NORIA_OP_SELECT:
-            return;
-    }
+/* The operation's other weights are vectors. */
+bool is_matrix_of(const noria_op &op, int32_t weight) {
+    const int32_t *parts = op.matmul.weights;
+    if (op.kind == NORIA_OP_MATMUL) return std::count(parts, parts + op.matmul.n_parts, weight);
+    if (op.kind == NORIA_OP_EXPERTS) return is_stack_of(&op.experts, weight);
+    if (op.kind == NORIA_OP_ROUTE) return weight == op.route.router;
+    return op.kind == NORIA_OP_EMBED || op.kind == NORIA_OP_GROUPED;
 }
 
 /* Pieces are whole strips. Experts whose rows fill their strips are cut as one tall matrix. */
@@ -109,9 +84,11 @@ Weights::Weights(const Card &card, const backend_setup &setup)
     size_t size = 0;
     for (const noria_op *op = program_.ops; op < program_.ops + program_.n_ops; op++) {
         if (op->place != NORIA_ON_GPU) continue;
-        for_each_weight(*op, [&](int32_t index, bool is_matrix) {
+        int32_t used[MAX_OP_WEIGHTS];
+        std::for_each(used, used + op_weights(op, used), [&](int32_t index) {
+            bool is_matrix = is_matrix_of(*op, index);
             std::vector<size_t> &offsets = is_matrix ? matrices_ : vectors_;
-            if (index == NORIA_NONE || setup.streamed[index] || offsets[index] != ABSENT) return;
+            if (setup.streamed[index] || offsets[index] != ABSENT) return;
             const noria_weight &w = program_.weights[index];
             offsets[index] = size;
             if (is_matrix)

@@ -32,6 +32,16 @@ void Runner::launch(int32_t index, int32_t end_op, tile rows) {
             return delta_rule(op, rows);
         case NORIA_OP_DECAYING_SUM:
             return decaying_sum(op, rows);
+        case NORIA_OP_GROUPED:
+            return grouped(op, rows);
+        case NORIA_OP_STORE:
+            return store(op, rows);
+        case NORIA_OP_LATENT:
+            return latent(op, rows);
+        case NORIA_OP_STREAMS:
+            return streams(op, rows);
+        case NORIA_OP_INDEX:
+            return choose(op, rows);
         case NORIA_OP_SELECT:
             return select_rows(queue, buffers.at(op.input, rows), rows.first_row, width,
                                pages.step() + rows.first_output, n_rows, output);

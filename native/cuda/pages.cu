@@ -1,12 +1,18 @@
 #include "pages.h"
+#include "program.h"
+/* After the platform's header. */
+#include "latent.h"
 
 Pages::Pages(const backend_setup &setup) : state_offsets_(setup.program->n_states) {
     const noria_program &p = *setup.program;
     for (const noria_op *op = p.ops; op < p.ops + p.n_ops; op++) {
-        if (op->place != NORIA_ON_GPU || op->kind != NORIA_OP_ATTENTION || op->attention.supply == NORIA_NOTHING)
+        if (op->place != NORIA_ON_GPU || op_fills(op) == NORIA_NONE) continue;
+        const noria_state &state = p.states[op_fills(op)];
+        state_offsets_[op_fills(op)] = page_bytes_;
+        if (state.kind == NORIA_STATE_PAGED_ENTRIES) {
+            page_bytes_ += entry_page_bytes(state.head_size, state.ratio);
             continue;
-        const noria_state &state = p.states[op->attention.state];
-        state_offsets_[op->attention.state] = page_bytes_;
+        }
         for (uint32_t type : {state.type, state.value_type})
             page_bytes_ += (size_t)state.heads * side_bytes(state.head_size, type == TYPE_Q8_0);
     }

@@ -62,6 +62,11 @@ class Runner {
     void blend(const noria_op &op, tile rows);
     void delta_rule(const noria_op &op, tile rows);
     void decaying_sum(const noria_op &op, tile rows);
+    void grouped(const noria_op &op, tile rows);
+    void store(const noria_op &op, tile rows);
+    void choose(const noria_op &op, tile rows);
+    void latent(const noria_op &op, tile rows);
+    void streams(const noria_op &op, tile rows);
     KeptRows inputs_of(const noria_op &op, tile rows) const;
     void route(int32_t op, int32_t end_op, tile rows);
 

@@ -55,7 +55,7 @@ class Footprint:
 
     @cached_property
     def page_bytes(self) -> int:
-        return sum(state.page_bytes for op in self.ops for state in op.uses(State))
+        return sum(state.page_bytes for state in {state for op in self.ops for state in op.uses(State)})
 
     @cached_property
     def fixed_bytes(self) -> int:

@@ -63,6 +63,7 @@ class Split(Enum):
     INPUTS = auto()  # each rank reads the values that it made, and the results are summed
     EXPERTS = auto()
     RECURRENT_HEADS = auto()
+    LATENT_HEADS = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +113,7 @@ class State:
     head_size: int
     type: int = F16
     value_type: int = F16
+    ratio: int = 0  # of positions to entries, in a latent cache
 
     @property
     def page_bytes(self) -> int:
@@ -432,8 +434,9 @@ class NativeProgram:
         return fields | {"name": self._array("char", weight.name.encode()), "values": values}
 
     def _state(self, state: State) -> dict[str, Any]:
-        names = ("type", "value_type", "heads", "head_size")
-        return {name: getattr(state, name) for name in names} | {"kind": lib.NORIA_STATE_PAGED_KV}
+        names = ("type", "value_type", "heads", "head_size", "ratio")
+        kind = lib.NORIA_STATE_PAGED_ENTRIES if state.ratio else lib.NORIA_STATE_PAGED_KV
+        return {name: getattr(state, name) for name in names} | {"kind": kind}
 
     def _argument(self, name: str, value: Any) -> Any:
         if name.endswith("norm"):

@@ -3,7 +3,22 @@
 from noria.engine.program import Program
 from noria.errors import NoriaError
 from noria.files.gguf_reader import ModelFile
-from noria.models import fwkv, gemma3, gemma4, gpt_oss, granite, llama, qwen2, qwen3, qwen35, surjo, two_pass
+from noria.models import (
+    deepseek2,
+    deepseek4,
+    fwkv,
+    gemma3,
+    gemma4,
+    glm4moe,
+    gpt_oss,
+    granite,
+    llama,
+    qwen2,
+    qwen3,
+    qwen35,
+    surjo,
+    two_pass,
+)
 from noria.models.blocks import Decoder
 from noria.models.family import Family
 from noria.models.source import Source
@@ -24,6 +39,9 @@ FAMILIES: dict[str, Family] = {
         qwen35.QWEN35,
         qwen35.QWEN35_MOE,
         qwen35.QWEN3_NEXT,
+        deepseek2.DEEPSEEK2,
+        deepseek4.DEEPSEEK4,
+        glm4moe.GLM4_MOE,
         surjo.SURJO,
         fwkv.FWKV,
         two_pass.TWO_PASS,

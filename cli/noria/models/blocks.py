@@ -217,7 +217,9 @@ class Decoder:
         weights = tuple(self.source.matrix(f"{name}.weight", source.width, rows) for name, rows in parts.items())
         return Matmul(input=source, output=target, weights=weights, biases=self.biases(parts))
 
-    def project(self, target: Buffer, norm: str, parts: dict[str, int], split: Split, gate: Gate = Gate.NONE) -> Buffer:
+    def project(
+        self, target: Buffer, norm: str, parts: dict[str, int], split: Split | None, gate: Gate = Gate.NONE
+    ) -> Buffer:
         matmul = self.matmul(self.hidden, target, parts)
         return self.emit(replace(matmul, norm=self.norm(self.name(norm), self.width), gate=gate, split=split))
 

@@ -101,7 +101,7 @@ def _biases(model: Decoder, stacks: dict[str, Weight]) -> tuple[Weight | None, .
     def bias(part: str, stack: Weight) -> Weight | None:
         if not model.source.has(name := model.name(f"ffn_{part}_exps.bias")):
             return None
-        return replace(model.source.matrix(name, stack.rows, stack.experts), columns=stack.rows * stack.experts, rows=1)
+        return model.source.as_vector(name, stack.rows, stack.experts)
 
     biases = tuple(bias(*item) for item in stacks.items())
     return biases if any(biases) else ()

@@ -16,14 +16,17 @@ class Rope(NamedTuple):
     magnitude: float
 
 
-def _plain_frequencies(source: Source, head_size: int, suffix: str) -> tuple[list[float], int, float]:
+def _plain_frequencies(
+    source: Source, head_size: int, suffix: str, base_key: str = ""
+) -> tuple[list[float], int, float]:
     """With the number of values that they rotate, and their base."""
     size = source.count(f"rope.dimension_count{suffix}", head_size, most=head_size)
     if size % 2:
         source.fail(f"rope cannot rotate an odd number of values ({size})")
-    base = source.number(f"rope.freq_base{suffix}", 10_000.0)
+    base_key = base_key or f"rope.freq_base{suffix}"
+    base = source.number(base_key, 10_000.0)
     if base <= 1:
-        source.refuse(f"rope.freq_base{suffix}", "above 1")
+        source.refuse(base_key, "above 1")
     return [base ** (-i / size) for i in range(0, size, 2)], size, base
 
 
@@ -34,12 +37,30 @@ def read_sliding_rope(source: Source, style: RopeStyle, head_size: int) -> Rope:
 
 def read_rope(source: Source, style: RopeStyle, head_size: int, context_length: int, truncates: bool = True) -> Rope:
     """`truncates` is whether YaRN's ramp starts and ends at whole pairs, where the file does not say."""
-    frequencies, size, base = _plain_frequencies(source, head_size, "")
+    return _scaled(source, style, _plain_frequencies(source, head_size, ""), context_length, truncates, "linear")
+
+
+def read_near_and_far(source: Source, head_size: int, context_length: int) -> tuple[Weight, Weight]:
+    """DeepSeek V4's frequencies. Layers that see beyond their window have another base, and alone are scaled."""
+    far = _plain_frequencies(source, head_size, "", "attention.compress_rope_freq_base")
+    near = Weight.vector("near_rope_frequencies", _plain_frequencies(source, head_size, "")[0])
+    return near, _scaled(source, RopeStyle.PAIRS, far, context_length, True, "yarn").frequencies
+
+
+def _scaled(
+    source: Source,
+    style: RopeStyle,
+    plain: tuple[list[float], int, float],
+    context_length: int,
+    truncates: bool,
+    usual: str,
+) -> Rope:
+    frequencies, size, base = plain
     if source.has(FACTORS):
         factors = source.positive_values(FACTORS, size // 2)
         frequencies = [f / factor if factor < STILL else 0 for f, factor in zip(frequencies, factors, strict=True)]
 
-    scaling = source.setting("rope.scaling.type", "linear")
+    scaling = source.setting("rope.scaling.type", usual)
     stretch = source.number("rope.scaling.factor", source.number("rope.scale_linear", 1.0))
     magnitude = source.number("rope.scaling.attn_factor", 1.0)
     trained_length = source.count("rope.scaling.original_context_length", context_length)

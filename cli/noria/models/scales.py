@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from noria.engine.latent_ops import Grouped
 from noria.engine.program import Embed, Experts, Matmul, Op, Weight
 from noria.models.source import Source
 
@@ -18,6 +19,8 @@ def _with_scales(source: Source, op: Op) -> Op:
         return found if any(found) else ()
 
     if isinstance(op, Embed) and (scale := _scale_of(source, op.table)):
+        return replace(op, scale=op.scale * source.values(scale.name, 1)[0])
+    if isinstance(op, Grouped) and (scale := _scale_of(source, replace(op.stack, experts=1))):
         return replace(op, scale=op.scale * source.values(scale.name, 1)[0])
     if isinstance(op, Matmul):
         return replace(op, factors=factors(*op.weights))

@@ -7,9 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from noria.engine.binding import lib
+from noria.engine.latent_ops import Grouped, Latent
 from noria.engine.program import (
     Attention,
     Blend,
@@ -90,7 +92,8 @@ def _cut_columns(weight: Weight, span: range) -> Weight:
 def _cut_experts(stack: Weight, span: range) -> Weight:
     size = stack.size // stack.experts
     offset = stack.offset + span.start * (stack.expert_stride or size)
-    return replace(stack, experts=len(span), size=len(span) * size, offset=offset)
+    values = stack.values and stack.values[span.start * size : span.stop * size]
+    return replace(stack, experts=len(span), size=len(span) * size, offset=offset, values=values)
 
 
 def _times(span: range, factor: int) -> range:
@@ -113,6 +116,7 @@ class _Cutter:
         self._inner = Share(range(0))  # of the values between a block's first matrices and its last
         self._heads = self._kv_heads = range(0)
         self._sum_is_open = False  # routed experts have left their sum over the ranks to the shared one
+        self._groups, self._all_groups = range(0), 0  # of a latent attention's heads
         self._delta_shares: dict[FixedState, DeltaShare] = {}
 
     def cut(self, op: Op, later: Sequence[Op]) -> Op:
@@ -129,6 +133,8 @@ class _Cutter:
                 return self._keep_rows(op, self._choose_heads(later)[: len(op.weights)])
             case Attention(split=Split.HEADS):
                 return self._attention(op)
+            case Op(split=Split.LATENT_HEADS):
+                return self._latent_heads(op, later)
             case Matmul(split=Split.RECURRENT_HEADS):
                 return self._keep_rows(op, self._choose_value_heads(later).rows_of(op))
             case DeltaRule(split=Split.RECURRENT_HEADS):
@@ -175,6 +181,26 @@ class _Cutter:
             self._inner = Share(_times(heads, rule.value_size), counts)
             self._delta_shares[rule.fixed_state] = DeltaShare(rule, heads)
         return self._delta_shares[rule.fixed_state]
+
+    def _latent_heads(self, op: Op, later: Sequence[Op]) -> Op:
+        """Every rank keeps the whole cache, and whole groups of the last grouped product."""
+
+        def part(total: int) -> range:
+            return _times(self._groups, total // self._all_groups)
+
+        if isinstance(op, Matmul):
+            block = takewhile(lambda op: op.split is not Split.INPUTS, later)
+            stack = [op.stack for op in block if isinstance(op, Grouped)][-1]
+            unit = math.lcm(stack.rows, self._closing_block(later)) // stack.rows
+            (self._groups, counts), self._all_groups = self._shard.of(stack.experts, unit), stack.experts
+            self._inner = Share(part(stack.experts * stack.rows), counts)
+            return self._keep_rows(op, [part(op.output.width)])
+        assert op.input
+        own_input, own_output = (self._narrowed(end, len(part(end.width))) for end in (op.input, op.output))
+        op = replace(op, input=own_input, output=own_output)
+        if isinstance(op, Latent):
+            return replace(op, heads=len(part(op.heads)), sinks=op.sinks and _cut_columns(op.sinks, part(op.heads)))
+        return replace(op, stack=_cut_experts(op.stack, self._groups)) if isinstance(op, Grouped) else op
 
     def _decaying_sum(self, op: DecayingSum) -> DecayingSum:
         width = len(self._inner.span)

@@ -4,6 +4,7 @@ import math
 import re
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 from noria.engine.binding import lib
@@ -44,7 +45,7 @@ class Source:
         value = self.setting(key, default)
         if layer is None or not isinstance(value, list):
             return value
-        if len(value) != self.count("block_count"):
+        if len(value) < self.count("block_count"):
             self.refuse(key, "one value, or one for each layer")
         return value[layer]
 
@@ -105,6 +106,15 @@ class Source:
         if (kind := self.matrix(name, columns, rows).type) != F32:
             self.fail(f"the tensor {name} has the type {type_name(kind)}, but must be F32")
         return array("f", self.file.read(self.file.tensors[name]))
+
+    def as_vector(self, name: str, columns: int, rows: int) -> Weight:
+        """A small matrix of any type, row after row."""
+        weight = self.matrix(name, columns, rows)
+        if weight.type == F32:
+            return replace(weight, columns=columns * rows, rows=1)
+        from noria.files.tensor_values import as_weight, read_values  # NumPy is slow to import
+
+        return as_weight(name, read_values(self.file, name).reshape(1, 1, -1), quantised=False)
 
     def positive_values(self, name: str, size: int) -> list[float]:
         values = self.values(name, size)

@@ -37,7 +37,7 @@ INLINE vf32 bounded(vf32 values, float limit) { return smaller(splat(limit), lar
 /* Saturates, since one infinity in a page would spoil every later position. */
 INLINE vhalf to_halves(vf32 values) { return narrow(bounded(values, 65504)); }
 
-static void round_to_halves(const float *head, int size, uint16_t *out) {
+void TIERED(round_to_halves)(const float *head, int32_t size, uint16_t *out) {
     for (int i = 0; i < size; i += LANES) store_halves(out + i, to_halves(load_some(head + i, size - i)));
 }
 
@@ -66,14 +66,14 @@ void TIERED(store_head)(uint8_t *head_page, int32_t slot, const float *key, cons
         SPREAD_OVER_LANES(bytes, head_page + scale_bytes(size) + place);
     } else {
         uint16_t halves[NORIA_MAX_HEAD_SIZE];
-        round_to_halves(key, size, halves);
+        TIERED(round_to_halves)(key, size, halves);
         SPREAD_OVER_LANES(halves, (uint16_t *)head_page + place);
     }
     uint8_t *values = head_page + key_bytes(format);
     if (format.byte_values)
         round_to_bytes(value, size, (uint16_t *)values + slot, values + scale_bytes(size) + slot * size);
     else
-        round_to_halves(value, size, (uint16_t *)values + slot * padded(size));
+        TIERED(round_to_halves)(value, size, (uint16_t *)values + slot * padded(size));
 }
 
 static float dot(const float *a, const float *b, int size) {

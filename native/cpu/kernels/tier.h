@@ -9,14 +9,19 @@
 #define JOIN(name, tier) JOIN_NOW(name, tier)
 #define TIERED(name) JOIN(name, TIER)
 
-#define TIER_FUNCTIONS(X)                                                                                         \
-    X(prepared_bytes)                                                                                             \
-    X(prepare)                                                                                                    \
-    X(multiply)                                                                                                   \
-    X(panel_bytes)                                                                                                \
-    X(pack)                                                                                                       \
-    X(read_row) X(add_scaled) X(choose_experts) X(head_page_bytes) X(transform_head) X(store_head) X(finish_head) \
-        X(attend) X(partial_floats) X(attend_span) X(merge_spans) X(blend) X(delta_rule) X(decaying_sum)
+#define TIER_FUNCTIONS(X)                                                                                             \
+    X(prepared_bytes)                                                                                                 \
+    X(prepare)                                                                                                        \
+    X(multiply)                                                                                                       \
+    X(panel_bytes)                                                                                                    \
+    X(pack)                                                                                                           \
+    X(read_row)                                                                                                       \
+    X(add_scaled)                                                                                                     \
+    X(choose_experts)                                                                                                 \
+    X(head_page_bytes)                                                                                                \
+    X(transform_head) X(store_head) X(finish_head) X(attend) X(partial_floats) X(attend_span) X(merge_spans) X(blend) \
+        X(delta_rule) X(decaying_sum) X(pool_entry) X(round_to_halves) X(score_entries) X(choose_entries)             \
+            X(attend_latent) X(finish_latent) X(mix_streams)
 
 #define X(name) __typeof__(*((cpu_kernels *)0)->name) TIERED(name);
 TIER_FUNCTIONS(X)

@@ -67,6 +67,10 @@ class Config:
         self.add_rope(self.rope_settings())
         self._limit_to_window()
 
+    def usual_name(self, name: str) -> str:
+        """For a checkpoint whose layers or experts are not named as transformers' are."""
+        return name
+
     def place(self, stored: Stored, checkpoint: Mapping[str, Stored]) -> Mapping[str, Tensor] | None:
         """The GGUF tensors that this one becomes, which may be none; None leaves it to the usual rules."""
         return None

@@ -86,7 +86,9 @@ def _text_model(checkpoint: list[Stored], config: Config) -> dict[str, Stored]:
     kept = [stored for stored in checkpoint if not _TOWER.match(stored.name)]
     if len(kept) < len(checkpoint):
         config.notices.append("only the text model is converted, not its vision or audio parts")
-    named = {(name := _TEXT_MODEL.sub("", stored.name)): stored._replace(name=name) for stored in kept}
+    named = {
+        (name := config.usual_name(_TEXT_MODEL.sub("", stored.name))): stored._replace(name=name) for stored in kept
+    }
     if len(named) < len(kept):
         config.settings.fail("the checkpoint holds two text models")
     return named
