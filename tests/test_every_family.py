@@ -10,9 +10,11 @@ import pytest
 from conformance.harness import Backend, all_backends, assert_same_bits, chunked, row_errors
 from families import POSITIONS, TOKENS, all_cases, layout_of
 from noria.engine.generation import Request
+from noria.engine.program import Q8_0, Attention
 from noria.engine.runtime import Repack, Span
 from noria.engine.sampling import SamplingOptions
 from noria.engine.snapshots import Snapshots
+from noria.errors import NoriaError
 from noria.files.gguf_reader import ModelFile
 from noria.models import FAMILIES
 from ranked import on_ranks
@@ -129,6 +131,26 @@ def test_saved_state(quantised, tmp_path):
     job = second.reply(longer, cold=False)[0]
     assert job.reused == len(longer.prompt) - 3
     assert job.probabilities == first.reply(longer)[0].probabilities
+
+
+def test_8_bit_pages(case, gguf_of):
+    program = load(gguf_of(case.name))
+    if any(isinstance(op, Attention) and op.state.head_size % 32 for op in program.ops):
+        with pytest.raises(NoriaError, match="multiple of 32"):
+            CPU.run(program.storing(Q8_0, Q8_0), STEPS)
+    else:
+        assert np.median(row_errors(CPU.run(program.storing(Q8_0, Q8_0), STEPS), CPU.run(program, STEPS))) < 0.1
+
+
+def test_a_rolling_window(quantised):
+    """Until the window is full it changes nothing. After that, drafts and the width of a step change nothing."""
+    model = Model(quantised, context=None, budget=192)
+    job, plain = model.reply(request(TOKENS[:180], 90))
+    assert job.evicted >= 64
+    assert job.probabilities[:13] == Model(quantised, context=256).reply(request(TOKENS[:180], 13))[0].probabilities
+    assert model.reply(request(TOKENS[:180], 90), Clairvoyant(TOKENS[:180] + job.output, 7, wrong=0.2))[1] == plain
+    resumed = Model(quantised, context=None, budget=192, rows=50).reply(request(TOKENS[:180] + job.output[:85], 5))[0]
+    assert resumed.probabilities == job.probabilities[85:]
 
 
 @pytest.fixture(scope="module")

@@ -123,7 +123,9 @@ class Reference:
         positions = span.position + np.arange(len(span.tokens))[-len(x) :]
         queries, supplied = np.split(x.reshape(len(x), -1, size), [op.heads * (1 + op.gated)], axis=1)
         queries, gates = (queries[:, ::2], queries[:, 1::2]) if op.gated else (queries, np.inf)
-        queries = self.rotate(op, self.normalize(op.query_norm, queries), positions)
+        queries, window = self.normalize(op.query_norm, queries), span.window
+        evicted = np.array([window.evicted(position) if window else 0 for position in positions])[:, None]
+        is_kept = np.arange(positions[-1] + 1) < (window.kept if window else 0)
 
         empty = np.zeros((PAGE_POSITIONS, 2, kv_heads, size))
         pages = [self.pages.setdefault((op.state, page), empty.copy()) for page in span.pages]
@@ -132,11 +134,19 @@ class Reference:
         history = np.concatenate(pages)[: positions[-1] + 1]
         keys, values = np.repeat(history, op.heads // kv_heads, axis=2).transpose(1, 2, 0, 3)
 
-        scores = op.scale * queries.swapaxes(0, 1) @ keys.swapaxes(1, 2)
+        def scores_from(positions):
+            return op.scale * self.rotate(op, queries, positions).swapaxes(0, 1) @ keys.swapaxes(1, 2)
+
+        scores = (
+            np.where(is_kept, scores_from(positions - evicted[:, 0]), scores_from(positions))
+            if window
+            else scores_from(positions)
+        )
         if op.score_cap:
             scores = op.score_cap * np.tanh(scores / op.score_cap)
-        distances = positions[:, None] - np.arange(len(history))
-        scores[:, (distances < 0) | (distances >= (op.window or np.inf))] = -np.inf
+        distances = positions[:, None] - np.arange(len(history)) - is_kept * evicted
+        is_evicted = ~is_kept & (np.arange(len(history)) < is_kept.sum() + evicted)
+        scores[:, is_evicted | (distances < 0) | (distances >= (op.window or np.inf))] = -np.inf
         sinks = np.broadcast_to(self.vector(op.sinks)[:, None, None] if op.sinks else -np.inf, (op.heads, len(x), 1))
         result = (softmax(np.concatenate([scores, sinks], axis=-1))[..., :-1] @ values).swapaxes(0, 1)
         if op.exclusive:

@@ -10,6 +10,7 @@ from conformance.reference import Reference
 from noria.engine.program import F16, PAGE_POSITIONS, Q8_0, Attention, Buffer, RopeStyle, Select, State, Supply, Weight
 from noria.engine.runtime import Span
 from noria.engine.synthetic import rope_frequencies
+from noria.engine.window import Window
 
 # Keys and values are stored in half precision, and queries and probabilities may be rounded to it.
 TOLERANCE = 0.015
@@ -35,9 +36,11 @@ def attention_program(
     return sketch.program()
 
 
-def check(backend, program, steps, tolerance=TOLERANCE):
+def check(backend, program, steps, tolerance=TOLERANCE, **settings):
     reference = Reference(program)
-    assert_close(backend.run(program, steps), np.vstack([reference.step(step) for step in steps]), tolerance)
+    assert_close(
+        backend.run(program, steps, **settings), np.vstack([reference.step(step) for step in steps]), tolerance
+    )
 
 
 @pytest.mark.parametrize("head_size", [8, 16, 24, 40, 64, 80, 96, 128, 256, 320, 512])
@@ -174,6 +177,27 @@ def test_bytes(backend, sketch, types, size):
     """A value that lies between two steps may round either way."""
     program = attention_program(sketch, 100, 4, 2, size, types=types, window=80)
     check(backend, program, chunked(range(100), [1, 1, 60, 1, 1, 1, 7, 27, 1]), 4 * TOLERANCE)
+
+
+@pytest.mark.parametrize(("size", "kept", "own_window"), [(64, 64, 0), (32, 0, 0), (128, 128, 200), (512, 64, 30)])
+def test_a_rolling_window(backend, sketch, size, kept, own_window):
+    program = attention_program(sketch, 420, 2, 1, size, window=own_window)
+    window = Window(256, slides=True, kept=kept)
+    steps = [[span._replace(window=window)] for [span] in chunked(range(420), [250, 1, 9, 1, 150, 1, 8])]
+    check(backend, program, steps, rolling=True, max_sequences=4)
+
+
+def test_a_rolling_window_is_as_exact_after_millions_of_positions(backend, sketch):
+    """Once the window holds only its own keys, a text scores alike wherever it lies."""
+    program, window = attention_program(sketch, 256, 2, 1, 64), Window(192, slides=True)
+
+    def last_rows(start):
+        pages = [0, *[1] * (start // PAGE_POSITIONS - 1), 2, 3, 4]
+        steps = [[Span(range(64), 0, [0], 0)], [Span(range(64), 64, [0, 1], 0)]]
+        steps += [[Span(range(64, 256), start, pages, 60, window=window)]]
+        return backend.run(program, steps, rolling=True, max_sequences=3, max_pages=5)
+
+    assert_close(last_rows(1 << 24), last_rows(256), TOLERANCE)
 
 
 @pytest.mark.parametrize("types", [(F16, F16), (Q8_0, Q8_0)], ids=["halves", "bytes"])

@@ -38,7 +38,7 @@ IMPLIED_VALUES = {"--repack": "on"}
 
 _REFUSED = {
     "-sm --split-mode -ts --tensor-split --rpc": "--tp-size shares a model among GPUs or hosts",
-    "--kv-budget --keep --context-shift": "there is no rolling window; a chat drops its oldest turns instead",
+    "--context-shift": "--kv-budget gives a rolling window",
     "--context --context-tokens": "files are searched for a single prompt and in a chat only",
     "--grammar --grammar-file": "--json-schema constrains the output",
     "-np --parallel": "`noria batch` and `noria serve` run several requests at once",

@@ -11,6 +11,7 @@ from noria.commands.options import MachineOptions, ModelOptions, StreamingOption
 from noria.engine.loading import Blueprint, Engine, draw_up, load_alongside
 from noria.engine.machine import default_threads, usable_cpus
 from noria.engine.plan import PlanRequest
+from noria.engine.program import F16, Q8_0
 from noria.engine.runtime import Control, LoadMode, Repack, Runtime, Settings
 from noria.errors import UsageError
 from noria.files.gguf_reader import ModelFile
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from noria.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
+CACHE_TYPES = {"f16": F16, "q8_0": Q8_0}
 
 
 def open_file(model: ModelOptions, console: Console) -> ModelFile:
@@ -55,6 +57,9 @@ def plan(
     outputs: int = 1,
     sequences: int = 1,
     pool: int | None = None,
+    budget: int | None = None,
+    keep: int | None = None,
+    revisits: bool = False,
     profile: bool = False,
     draft_passes: int | None = None,
 ) -> Blueprint:
@@ -64,6 +69,9 @@ def plan(
         outputs=outputs,
         sequences=sequences,
         pool=pool,
+        cache_types=(CACHE_TYPES[machine.cache_type_k], CACHE_TYPES[machine.cache_type_v]),
+        budget=budget,
+        revisits=revisits,
         gpu_layers=None if machine.gpu_layers == -1 else machine.gpu_layers,
         cpu_moe=machine.cpu_moe,
         **vars(streaming),
@@ -83,8 +91,10 @@ def plan(
     blueprint = job.agree(draw, request, console.notice)
     if draft_passes and draft_passes >= (passes := blueprint.program.passes):
         raise UsageError(f"--draft-passes must be fewer than the passes that the model makes, which is {passes}")
-    trained = blueprint.program.context_length
-    if context and trained and context > trained:
+    trained, window = blueprint.program.context_length, blueprint.plan.window
+    if window and keep and keep > (most := window.keeping(keep).kept):
+        raise UsageError(f"--keep is {keep}, but a budget of {window.budget} tokens can keep {most} at most")
+    if not window and context and trained and context > trained:
         console.notice(f"the window of {context} tokens is longer than the {trained} that the model was trained for")
     return blueprint
 

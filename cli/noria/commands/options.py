@@ -20,12 +20,6 @@ def _gpu_layers(text: str) -> int:
     return {"all": INT32_MAX, "auto": -1}.get(text) or whole(-1)(text)
 
 
-def _cache_type(text: str) -> str:
-    if text.lower() != "f16":
-        raise ValueError(f"{text} is not supported: keys and values are stored as f16")
-    return "f16"
-
-
 @dataclass
 class ModelOptions:
     """Model"""
@@ -94,6 +88,26 @@ class ContextOptions:
 
 
 @dataclass
+class BudgetOptions:
+    """Length"""
+
+    budget: int | None = option(
+        "--kv-budget",
+        parse=whole(1, MAX_CONTEXT),
+        help="Let the text grow without end, while the model sees only its first and latest tokens, N in all.",
+    )
+    keep: int | None = option(
+        "--keep",
+        parse=whole(0, MAX_CONTEXT),
+        help="The first tokens that --kv-budget keeps. Default: the system prompt.",
+    )
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and self.budget is None:
+            raise UsageError("--keep needs --kv-budget")
+
+
+@dataclass
 class MachineOptions:
     """Machine"""
 
@@ -116,11 +130,21 @@ class MachineOptions:
     mlock: bool = switch("--mlock", help="Lock the weights in memory.")
     no_mmap: bool = switch("--no-mmap", help="Read the weights instead of mapping them.")
     direct_io: bool = switch("-dio", "--direct-io", help="Read the weights past the page cache.")
-    cache_type_k: str | None = option(
-        "-ctk", "--cache-type-k", parse=_cache_type, metavar="f16", help="How keys are stored."
+    cache_type_k: str = option(
+        "-ctk",
+        "--cache-type-k",
+        parse=choice("f16", "q8_0"),
+        metavar="f16|q8_0",
+        default="f16",
+        help="How keys are stored.",
     )
-    cache_type_v: str | None = option(
-        "-ctv", "--cache-type-v", parse=_cache_type, metavar="f16", help="How values are stored."
+    cache_type_v: str = option(
+        "-ctv",
+        "--cache-type-v",
+        parse=choice("f16", "q8_0"),
+        metavar="f16|q8_0",
+        default="f16",
+        help="How values are stored.",
     )
     num_layers: int | None = option("--num-layers", parse=whole(1), help="Run only the first N layers, for testing.")
     passes: int | None = option("--passes", parse=whole(1), help="Passes of a looped or two-pass model (default: all).")

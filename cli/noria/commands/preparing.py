@@ -67,7 +67,8 @@ class Setup:
         tokenizer, template = opening.build_tokenizer(self._file, self._vocabulary, self._console), None
         if self._sandbox is not None:
             template = ChatTemplate(self._sandbox, tokenizer, self._variables, self._reasoning, self._console.notice)
-        prompter = Prompter(tokenizer, template, blueprint.plan.context)
+        window = blueprint.plan.window
+        prompter = Prompter(tokenizer, template, blueprint.plan.context, budget=window.budget if window else None)
         prompter.refuse_huge((system or "") + (message or ""))
         if message is None:
             return prompter, []

@@ -6,6 +6,7 @@ from noria import __version__
 from noria.commands.console import Console
 from noria.commands.inputs import STDIN, read_text
 from noria.commands.options import (
+    BudgetOptions,
     ContextOptions,
     JsonOptions,
     MachineOptions,
@@ -41,6 +42,7 @@ def run(
     reasoning: ReasoningOptions,
     length: LengthOptions,
     window: ContextOptions,
+    rolling: BudgetOptions,
     sampler: SamplerOptions,
     machine: MachineOptions,
     streaming: StreamingOptions,
@@ -95,6 +97,8 @@ def run(
         console,
         context=window.context,
         outputs=outputs,
+        **vars(rolling),
+        revisits=chats or state.prompt_cache is not None,
         profile=profile.profile,
         draft_passes=drafts.draft_passes,
     )
@@ -117,7 +121,9 @@ def run(
         as_json=output.json or probabilities.logprobs is not None,
         logprobs=probabilities.logprobs,
         streams=not replies.no_stream,
+        keep=rolling.keep,
     )
+    session.keep_head(system)
     if chats:
         from noria.commands.chat.dialogue import Dialogue
         from noria.commands.chat.loop import Chat
@@ -130,7 +136,7 @@ def run(
     if consultant and message is not None:
         from noria.engine.conversation import PASSAGES, Conversation
 
-        room = prompter.context - session.reply_room - len(prompt)
+        room = prompter.visible - session.reply_room - len(prompt)
         briefing = consultant.brief({message: 1}, prompter.tokenizer, room)
         asked = {"role": "user", "content": message, PASSAGES: briefing.text}
         prompt, sources = prompter.encode(Conversation(system, [[asked]]).messages()), briefing.sources

@@ -46,6 +46,7 @@ class Session:
     as_json: bool
     logprobs: int | None
     streams: bool
+    keep: int | None = None
     sequence: PagedSequence = field(init=False)
 
     def __post_init__(self) -> None:
@@ -60,6 +61,16 @@ class Session:
         self._cached_tokens: list[int] | None = None  # what the prompt cache holds, once it has been read
         self._last_prompt: Sequence[int] = ()
         self._restore_seconds = 0.0
+        self._told_of_eviction = False
+
+    def keep_head(self, system: str | None) -> None:
+        """Have a rolling window keep what was asked for, or else the system prompt."""
+        if not self.engine.window:
+            return
+        count = self.prompter.head_length(system) if self.keep is None else self.keep
+        self.engine.keep(count, self.sequence)
+        if (kept := self.engine.window.kept) < count:
+            self.console.notice(f"--kv-budget keeps only {kept} of the system prompt's {count} tokens")
 
     @property
     def max_tokens(self) -> int | None:
@@ -68,7 +79,7 @@ class Session:
     @property
     def reply_room(self) -> int:
         """The tokens that a prompt which can be shortened leaves free."""
-        return max(min(self.max_tokens or REPLY_ROOM, REPLY_ROOM, self.engine.context // 4), 1)
+        return max(min(self.max_tokens or REPLY_ROOM, REPLY_ROOM, self.engine.visible // 4), 1)
 
     def reply(
         self,
@@ -82,8 +93,8 @@ class Session:
         """Generate and show a reply, until it ends or Ctrl-C cuts it short."""
         self._restore_seconds = 0.0
         if self.prompt_cache is not None and self._cached_tokens is None:
-            self._cached_tokens = self.restore_state(Path(self.prompt_cache), prompt)
-        self._last_prompt = prompt
+            self._cached_tokens = self.restore_state(Path(self.prompt_cache), self.engine.held_of(prompt))
+        self._last_prompt = self.engine.held_of(prompt)
         request = Request(
             prompt,
             self.sampling.varied(attempt),  # a retry under a fixed seed would only repeat itself
@@ -131,7 +142,7 @@ class Session:
         highlighter = Highlighter()
         held: list[Piece] = []
         after_prefill: Stats | None = None
-        bar = self._prompt_bar(len(request.prompt) - self.sequence.sync(request.prompt))
+        bar = self._prompt_bar(len(self._last_prompt) - self.sequence.sync(self._last_prompt))
 
         def emit(pieces: list[Piece]) -> None:
             nonlocal after_prefill
@@ -162,7 +173,11 @@ class Session:
 
     def _result(self, generation: Generation, stats: Stats) -> dict[str, Any]:
         result = reply_fields(generation, self.logprobs is not None)
-        result["stats"] |= {"restore_seconds": self._restore_seconds, **vars(stats)}
+        result["stats"] |= {
+            "restore_seconds": self._restore_seconds,
+            "evicted_tokens": generation.evicted,
+            **vars(stats),
+        }
         return result
 
     def _summarize(self, generation: Generation, stats: Stats, decode_stats: Stats) -> None:
@@ -170,6 +185,12 @@ class Session:
         show_notices(self.engine.runtime, console)
         if generation.finish_reason == "context":
             console.notice(f"the reply stopped because the context window of {self.engine.context} tokens is full")
+        if generation.evicted and (window := self.engine.window) and not self._told_of_eviction:
+            self._told_of_eviction = True
+            console.notice(
+                f"the text has outgrown --kv-budget: the model sees its first {window.kept} tokens "
+                f"and at most the latest {window.budget - window.kept}"
+            )
         console.status(speed_line(generation, looped=bool(self._drafter and self._drafter.looped)))
         console.detail(f"seed {generation.sampler.seed}, finish reason {generation.finish_reason}")
         for phase, counted in (("in all", stats), ("in decode", decode_stats)):
@@ -200,6 +221,7 @@ class Session:
 
     def erase_all_but(self, prompt: Sequence[int]) -> None:
         """Leave nothing that could be saved of the tokens that `prompt` does not share."""
+        prompt = self.engine.held_of(prompt)
         self._last_prompt = self._last_prompt[: common_prefix(self._last_prompt, prompt)]
         self.sequence.roll_back(common_prefix(self.sequence.tokens, prompt))
         with cancel_on_interrupt(self.engine.runtime.control, patient=True):

@@ -4,6 +4,7 @@ import bisect
 from dataclasses import dataclass, field
 
 from noria.engine.generation import PromptTooLong
+from noria.engine.pages import common_prefix
 from noria.text.template import ChatTemplate
 from noria.text.tokenizer import Tokenizer, check_text
 
@@ -14,6 +15,9 @@ PASSAGES = "passages"  # in a message, retrieved text that goes before its conte
 PIECE_CHARACTERS = 1 << 18
 # Dropping a turn costs a prefill of all that stays, so an overfull chat makes room for several turns.
 SHARE_KEPT = 0.625
+# Under a rolling window, old turns cost nothing until the chat is taken back past it and must be computed again.
+LONGEST_CHAT = 16  # windows
+SINK_TOKENS = 4
 
 
 def bare(message: Message) -> Message:
@@ -28,6 +32,21 @@ class Prompter:
     template: ChatTemplate | None
     context: int
     preface: str = ""  # goes before the first user message, whichever that is
+    budget: int | None = None  # of a rolling window
+
+    @property
+    def visible(self) -> int:
+        """The most tokens that the model sees at once."""
+        return min(self.context, self.budget or self.context)
+
+    @property
+    def longest_chat(self) -> int:
+        return min(self.context, LONGEST_CHAT * self.visible)
+
+    def head_length(self, system: str | None) -> int:
+        """The tokens that all prompts begin with, which a rolling window should keep."""
+        chats = (Conversation(system, [[{"role": "user", "content": content}]]) for content in "0z")
+        return max(common_prefix(*(self.encode(chat.messages()) for chat in chats)), SINK_TOKENS)
 
     def encode(self, messages: list[Message]) -> list[int]:
         first = next((message for message in messages if message["role"] == "user"), None)
@@ -84,12 +103,12 @@ class Conversation:
 
     def recall(self, prompter: Prompter, reserve: int) -> None:
         """Bring the dropped turns back if all of them fit again."""
-        if self.dropped and self.turns and len(prompter.encode(self.messages())) <= prompter.context - reserve:
+        if self.dropped and self.turns and len(prompter.encode(self.messages())) <= prompter.longest_chat - reserve:
             self.dropped = 0
 
     def fit(self, prompter: Prompter, reserve: int) -> list[int]:
         """The prompt for the last turn, with old turns dropped as far as that leaves `reserve` tokens free."""
-        encode, context, last = prompter.encode, prompter.context, len(self.turns) - 1
+        encode, context, last = prompter.encode, prompter.longest_chat, len(self.turns) - 1
         prompt = encode(self.messages(self.dropped))
         if len(prompt) <= context - reserve or self.dropped == last:
             return prompt
@@ -98,6 +117,6 @@ class Conversation:
             starts = range(self.dropped + 1, last)
             return starts.start + bisect.bisect_left(starts, True, key=lambda s: len(encode(self.messages(s))) <= limit)
 
-        needed, roomy = first_within(context - reserve), first_within(int(context * SHARE_KEPT))
+        needed, roomy = first_within(context - reserve), first_within(min(int(context * SHARE_KEPT), prompter.visible))
         self.dropped = max(needed, min(roomy, last - 1))  # the previous turn goes only if it must
         return encode(self.messages(self.dropped))

@@ -73,6 +73,7 @@ class Generation(Job):
     ) -> None:
         super().__init__(sequence)
         self._context, self._n_logits = engine.context, engine.runtime.program.n_logits
+        self._window = engine.window
         check_prompt(request.prompt, self._context, self._n_logits)
         if request.constraint and request.ignore_eos:
             raise UsageError("a constrained reply has to end, so it cannot go with ignore-eos")
@@ -118,11 +119,17 @@ class Generation(Job):
         self._tokens = array("i", [*prompt, *self.output])
         if self._drafter:
             self._drafter.start(self._tokens)
-        return self.sequence.sync(self._tokens)
+        return self._follow_window()
+
+    def _follow_window(self) -> int:
+        """A window that cannot slide leaves tokens out, and has the rest computed again when it jumps."""
+        self._skipped = self._window.skipped(len(self._tokens)) if self._window else 0
+        self._held = self._window.held_of(self._tokens) if self._window and self._skipped else self._tokens
+        return self.sequence.sync(self._held)
 
     @property
     def known(self) -> Sequence[int]:
-        return self._tokens
+        return self._held
 
     def reuse(self, count: int) -> None:
         if not self._has_begun:
@@ -132,13 +139,15 @@ class Generation(Job):
 
     def _tokens_left(self) -> int:
         room, limit = self._context - len(self._tokens), self.request.max_tokens
+        if self._window and not self._window.slides:
+            room = min(room, self._window.budget + 1 - len(self._held))
         return room if limit is None else min(room, limit - len(self.output))
 
     def next_span(self, max_rows: int, max_outputs: int) -> Span:
         computed, self._has_begun = len(self.sequence.tokens), True
-        pending = self._tokens[computed : computed + max_rows].tolist()
+        pending = self._held[computed : computed + max_rows].tolist()
         self._draft, self._drafted_itself = [], False
-        if computed + len(pending) < len(self._tokens):
+        if computed + len(pending) < len(self._held):
             return self.sequence.prepare(pending, 0)
         if self._comparison and len(pending) == 1:
             self._comparison.before_step(self._tokens)
@@ -168,7 +177,7 @@ class Generation(Job):
         if self._self_drafter and self._drafted_itself:
             self._self_drafter.observe(len(draft), self.accepted - accepted_before, seconds)
         if draft:
-            self.sequence.roll_back(len(self._tokens) - 1)
+            self.sequence.roll_back(len(self._held) - 1)
         self._last_token_at = time.perf_counter()
         if len(self.output) == 1:
             self._first_token_at = self._last_token_at
@@ -188,6 +197,8 @@ class Generation(Job):
             count = self._drafter.runners_up
             self._drafter.take(token, top_logits(logits, self._n_logits, count) if count else ())
         self._tokens.append(token)
+        if self._skipped:
+            self._held.append(token)
         self.output.append(token)
         if token in self._end_tokens:
             self.finish("eos")
@@ -205,11 +216,18 @@ class Generation(Job):
                 self._start_from(prompt)
             else:
                 self.finish("context")
+        elif self._window and self._window.skipped(len(self._tokens)) != self._skipped:
+            self._follow_window()
 
     def finish(self, reason: FinishReason) -> None:
         if not self.done:
             self.done, self.finish_reason = True, reason
             self._emit(self.reply.finish())
+
+    @property
+    def evicted(self) -> int:
+        """How many tokens the model did not see when it chose the last one."""
+        return self._window.evicted(len(self._tokens) - 1 - bool(self.output)) if self._window else 0
 
     @property
     def prefill_seconds(self) -> float:
@@ -218,7 +236,8 @@ class Generation(Job):
     @property
     def prefill_rate(self) -> float:
         """Computed prompt tokens a second, up to the first output token."""
-        return (len(self.request.prompt) - self.reused) / self.prefill_seconds if self.prefill_seconds else 0.0
+        computed = len(self.request.prompt) - (self._window.skipped(len(self.request.prompt)) if self._window else 0)
+        return (computed - self.reused) / self.prefill_seconds if self.prefill_seconds else 0.0
 
     @property
     def decode_rate(self) -> float:

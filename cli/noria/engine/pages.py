@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from noria.engine.program import PAGE_POSITIONS
 from noria.engine.runtime import Span
+from noria.engine.window import Window
 from noria.errors import NoriaError
 
 if TYPE_CHECKING:
@@ -67,6 +68,8 @@ class PagedSequence:
     so the sequence stays valid.
     """
 
+    window: Window | None = None  # if it slides
+
     def __init__(self, pool: PagePool, slots: "SlotChain | None" = None) -> None:
         self.pool, self.slots = pool, slots  # a model without fixed-size state has no slots
         self.tokens: list[int] = []
@@ -76,7 +79,7 @@ class PagedSequence:
     def prepare(self, tokens: Sequence[int], outputs: int) -> Span:
         self.reserve(len(tokens))
         legs = self.slots.prepare(len(tokens), outputs) if self.slots else ()
-        return Span(tokens, len(self.tokens), self.pages, outputs, legs)
+        return Span(tokens, len(self.tokens), self.pages, outputs, legs, self.window)
 
     def reserve(self, count: int) -> None:
         """Have pages of its own for that many more positions."""

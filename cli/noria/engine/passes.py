@@ -28,9 +28,17 @@ def _early_logits(
     with ExitStack() as stack:
         trial = sequence.slots and stack.enter_context(sequence.slots.trial())
         position = len(sequence.tokens)
-        while position < len(tokens):
+        skipped = len(tokens) - 1 - position  # by a window that cannot slide
+        while position + skipped < len(tokens):
             sequence.reserve(position + 1 - len(sequence.tokens))
-            span = Span([tokens[position]], position, sequence.pages, 1, trial.advance() if trial else ())
+            span = Span(
+                [tokens[position + skipped]],
+                position,
+                sequence.pages,
+                1,
+                trial.advance() if trial else (),
+                sequence.window,
+            )
             yield runtime.step([span], passes)[0]
             position += 1
 

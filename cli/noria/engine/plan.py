@@ -8,9 +8,10 @@ from typing import Any
 from noria.engine import devices, machine
 from noria.engine.footprint import Footprint, host_slot_bytes
 from noria.engine.pages import pages_for
-from noria.engine.program import PAGE_POSITIONS, Experts, Place, Program
+from noria.engine.program import F16, PAGE_POSITIONS, Experts, Place, Program
 from noria.engine.runtime import Settings
 from noria.engine.slots import fewest_slots, most_slots
+from noria.engine.window import Window
 from noria.errors import NoriaError, UsageError
 
 MIB = 1 << 20
@@ -30,6 +31,9 @@ class PlanRequest:
     outputs: int = 1  # rows of logits in one step
     sequences: int = 1  # in one step
     pool: int | None = None  # the positions that all sequences and cached prefixes share
+    cache_types: tuple[int, int] = (F16, F16)  # of keys and of values
+    budget: int | None = None  # the positions that a rolling window holds
+    revisits: bool = False  # as in Window
     stream_experts: str = "auto"  # or "on" or "off"
     expert_cache: int | None = None
     gpu_expert_cache: int | None = None
@@ -78,6 +82,7 @@ class MemoryPlan:
     gpu_device: devices.Gpu | None
     cached_share: float | None  # of the streamed experts, in the largest cache; None if all are resident
     notices: Sequence[str] = ()
+    window: Window | None = None
 
     @property
     def streams(self) -> bool:
@@ -85,11 +90,13 @@ class MemoryPlan:
 
     def apply(self, settings: Settings) -> Settings:
         """The settings with everything that the plan decides filled in."""
+        slides = bool(self.window and self.window.slides)
         return replace(
             settings,
             max_rows=self.rows,
             max_outputs=self.outputs,
-            max_sequences=self.sequences,
+            max_sequences=pages_for(self.rows) + 1 if slides else self.sequences,
+            rolling=slides,
             max_pages=pages_for(self.pool),
             max_slots=most_slots(self.sequences),  # the same on every rank
             gpu_plugin=self.gpu_device.plugin if self.gpu_device else None,
@@ -101,7 +108,10 @@ class MemoryPlan:
     def describe(self) -> dict[str, str]:
         """Labelled lines for people."""
         lines = {"window": f"{self.context} tokens, up to {self.rows} a step", "host memory": str(self.host)}
-        if self.sequences > 1 or self.pool > self.context:
+        if self.window:
+            how = "rolling" if self.window.slides else "computed again whenever it is full"
+            lines["window"] = f"{self.window.budget} tokens, {how}, up to {self.rows} a step"
+        elif self.sequences > 1 or self.pool > self.context:
             lines["pool"] = f"{self.pool} tokens for up to {self.sequences} requests at once"
         if self.program.fixed_states:
             size = show_size(sum(state.slot_bytes for state in self.program.fixed_states))
@@ -329,7 +339,7 @@ def plan_memory(program: Program, request: PlanRequest, gpu: devices.Gpu | None 
         raise UsageError("an expert cache cannot be given with --stream-experts off")
     if 0 in (*caches, request.memory):
         raise UsageError("--memory and the expert caches cannot be 0")
-    if request.pool and request.pool < (request.context or 0):
+    if request.pool and request.pool < (request.context or 0) and not request.budget:
         raise UsageError(f"--pool must hold one window at least, and {request.pool} is less than {request.context}")
     notices = []
     if not program.experts_ops and (request.stream_experts == "on" or any(caches)):

@@ -388,6 +388,14 @@ class Program:
     def page_bytes(self) -> int:
         return sum(state.page_bytes for state in self.states)
 
+    def storing(self, key_type: int, value_type: int) -> "Program":
+        """With these types in the states of its attention operations."""
+        states = {op.state for op in self.ops if isinstance(op, Attention)}
+        typed = {state: replace(state, type=key_type, value_type=value_type) for state in states}
+        return replace(
+            self, ops=[replace(op, state=typed[op.state]) if isinstance(op, Attention) else op for op in self.ops]
+        )
+
     def placed(self, place_of: Callable[[Op], Place]) -> "Program":
         """All that use a state go where the first of them does."""
         homes: dict[State, Place] = {}

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from noria.engine.binding import call, ffi, lib, text
 from noria.engine.program import PAGE_POSITIONS, NativeProgram, Op, Program
+from noria.engine.window import Window
 from noria.errors import Cancelled, NoriaError
 
 NARROW_ROWS: int = lib.NORIA_NARROW_ROWS
@@ -86,6 +87,7 @@ class Span(NamedTuple):
     pages: Sequence[int]  # the sequence's page table, at least as far as the last token
     outputs: int = 1  # how many of the last tokens want logits
     legs: Sequence[Leg] = ()  # without any, fixed state is settled in place, in the slot with the first page's number
+    window: Window | None = None  # one that slides; the pages that it has passed are not read
 
 
 class Logits:
@@ -195,31 +197,40 @@ class Runtime:
 
     def _run(self, function: Any, spans: Sequence[Span], result: Any, passes: int = 0) -> int:
         """Returns the number of rows that want logits."""
-        stride = max(len(span.pages) for span in spans)
-        rows: list[tuple[int, int, int, bool]] = []
-        tables: list[int] = []
+        rows: list[tuple[int, int, int, bool, int, int]] = []
+        page_lists: list[Sequence[int]] = []
         all_legs: list[Leg] = []
-        n_outputs = 0
-        for sequence, (tokens, position, pages, outputs, legs) in enumerate(spans):
+        for tokens, position, pages, outputs, legs, window in spans:
             end = position + len(tokens)
             if end > len(pages) * PAGE_POSITIONS:
                 raise NoriaError(f"{len(pages)} pages cannot hold {end} positions")
             if not 0 <= outputs <= len(tokens):
                 raise NoriaError(f"{len(tokens)} tokens cannot give {outputs} rows of logits")
-            rows += [(sequence, at, token, at >= end - outputs) for at, token in enumerate(tokens, position)]
-            tables += pages
-            tables += [0] * (stride - len(pages))
-            n_outputs += outputs
+            # To the library, each place of a window is a sequence with a table of its own.
+            for run in window.runs(position, end) if window else [range(position, end)]:
+                sequence, kept, evicted, table = len(page_lists), 0, 0, pages
+                if window and (evicted := window.evicted(run.start)):
+                    kept, first = window.kept, window.first_page(run.start)
+                    table = [*pages[: kept // PAGE_POSITIONS], *pages[first : run.start // PAGE_POSITIONS + 1]]
+                elif window:
+                    table = pages[: window.budget // PAGE_POSITIONS]
+                rows += [
+                    (sequence, at - evicted, tokens[at - position], at >= end - outputs, kept, evicted) for at in run
+                ]
+                page_lists.append(table)
             if self.program.fixed_states:
                 all_legs += legs or [Leg(len(tokens), pages[0], pages[0], position, end)]
+        stride, tables = max(map(len, page_lists), default=0), []
+        for table in page_lists:
+            tables += [*table, *[0] * (stride - len(table))]
         native_rows, native_tables = ffi.new("noria_row[]", rows), ffi.new("int32_t[]", tables)
         native_legs = ffi.new("noria_leg[]", all_legs)
         batch = ffi.new(
             "noria_batch *",
-            (len(rows), len(spans), stride, native_rows, native_tables, len(all_legs), native_legs, passes),
+            (len(rows), len(page_lists), stride, native_rows, native_tables, len(all_legs), native_legs, passes),
         )
         call(function, self._model, batch, result)
-        return n_outputs
+        return sum(span.outputs for span in spans)
 
     @contextmanager
     def using_idle_time(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from noria.engine.loading import Engine
 from noria.engine.pages import PagedSequence, common_prefix, pages_for
 from noria.engine.program import LOOSE_ROWS, PAGE_POSITIONS, Route
 from noria.engine.scheduler import Feed
+from noria.engine.sliding import SlidingSequence
 from noria.engine.slots import Checkpoint, SlotChain, reach
 from noria.files.fingerprint import fingerprint
 from noria.files.reporter import Reporter
@@ -21,7 +22,7 @@ SAVED_CHECKPOINTS = 4  # the end, the last prompt's end, and two earlier places
 _REASONS = {
     "build": "it was made by another build of Noria",
     "weights": "it was made from other weights",
-    "program": "it was made with other model settings, such as --num-layers or --passes",
+    "program": "it was made with other model settings, such as --num-layers, --passes or -ctk",
     "ranks": "it was made with another number of ranks",
     "backend": "it was made on another back end or CPU tier",
     "placement": "it was made with other layers on the GPU (-ngl, --cpu-moe)",
@@ -30,6 +31,10 @@ _REASONS = {
 
 def _hash(text: str) -> str:
     return xxh3_128_hexdigest(text.encode())
+
+
+def _shape(sequence: PagedSequence) -> list[int]:
+    return [sequence.window.budget, sequence.window.kept] if sequence.window else []
 
 
 class Snapshots:
@@ -63,15 +68,29 @@ class Snapshots:
         }
 
     def save(self, path: Path, sequence: PagedSequence) -> None:
-        runtime, count, written = self._runtime, pages_for(len(sequence.tokens)), 0
+        runtime, written, places = self._runtime, 0, []
+        pages = sequence.pages[: pages_for(len(sequence.tokens))]
+        if isinstance(sequence, SlidingSequence):
+            sequence.reserve(0)
+            places = sorted(place for place in sequence.held if place < len(pages))
+            pages = [pages[place] for place in places]
         checkpoints = sequence.slots.checkpoints[-SAVED_CHECKPOINTS:] if sequence.slots else []
         extents = [[checkpoint.settled, checkpoint.length] for checkpoint in checkpoints]
-        header = Header(self.identity, sequence.tokens, runtime.page_bytes, count, runtime.slot_bytes, extents)
-        total = count * header.page_bytes + len(checkpoints) * header.slot_bytes
+        header = Header(
+            self.identity,
+            sequence.tokens,
+            runtime.page_bytes,
+            len(pages),
+            runtime.slot_bytes,
+            extents,
+            _shape(sequence),
+            places,
+        )
+        total = len(pages) * header.page_bytes + len(checkpoints) * header.slot_bytes
 
         def blocks() -> Iterator[bytearray]:
             nonlocal written
-            for block in chain(map(runtime.read_page, sequence.pages[:count]), starmap(runtime.read_slot, checkpoints)):
+            for block in chain(map(runtime.read_page, pages), starmap(runtime.read_slot, checkpoints)):
                 yield block
                 written += len(block)
 
@@ -88,11 +107,19 @@ class Snapshots:
             self._runtime.write_page(sequence.pages[-1], bytes(self._runtime.page_bytes))
             self._engine.scheduler.run(Feed(sequence, tail, len(tail)))
 
-    def _check(self, header: Header) -> None:
+    def _check(self, header: Header, sequence: PagedSequence) -> None:
         for key, reason in _REASONS.items():
             if header.identity.get(key) != self.identity[key]:
                 raise StateMiss(reason)
-        if (header.page_bytes, header.n_pages) != (self._runtime.page_bytes, pages_for(len(header.tokens))):
+        if header.window != _shape(sequence):
+            raise StateMiss("it was made with another --kv-budget, or another number of kept tokens")
+        places = range(pages_for(len(header.tokens)))
+        if (header.page_bytes, header.n_pages) != (
+            self._runtime.page_bytes,
+            len(header.places if header.window else places),
+        ):
+            raise StateMiss("it is damaged")
+        if header.places != [place for place in places if header.window and place in header.places]:
             raise StateMiss("it is damaged")
         extents = header.checkpoints
         if header.slot_bytes != self._runtime.slot_bytes or (extents and not header.slot_bytes):
@@ -110,15 +137,16 @@ class Snapshots:
         """
         with open_state(path) as file:
             reader = StateReader(file)
-            self._check(reader.header)
+            self._check(reader.header, sequence)
             tokens = reader.header.tokens
             length = shared = min(
                 len(tokens) if prompt is None else common_prefix(tokens, prompt), self._engine.context
             )
             stored = [Checkpoint(index, *extent) for index, extent in enumerate(reader.header.checkpoints)]
-            if sequence.slots:
+            if sequence.slots or sequence.window:
                 shared = min(shared, len(prompt) - 1) if prompt else shared
-                length = reach(stored, shared)
+                window, held = sequence.window, set(reader.header.places)
+                length = window.resumable(held, shared) if window else reach(stored, shared)
             if common_prefix(sequence.tokens, tokens if prompt is None else prompt) < length:
                 sequence.roll_back(0)
                 try:
@@ -131,10 +159,15 @@ class Snapshots:
                     raise
         if sequence.slots and length < shared:
             sequence.slots.want_checkpoint(shared)
-            return tokens[:length]
-        return tokens
+        return tokens[:length] if length < shared else tokens
 
     def _read_pages(self, reader: StateReader, sequence: PagedSequence, length: int) -> None:
+        if isinstance(sequence, SlidingSequence):
+            places = [place for place in reader.header.places if place < pages_for(length)]
+            for place, page in zip(places, reader.pages(len(places)), strict=True):
+                self._runtime.write_page(sequence.take_page(place), page)
+            sequence.tokens += reader.header.tokens[:length]
+            return
         with self._reporter.bar("restoring", "tok", lambda: (len(sequence.tokens), length)):
             for page in reader.pages(pages_for(length)):
                 start = len(sequence.tokens)

@@ -37,6 +37,8 @@ class Header:
     n_pages: int
     slot_bytes: int = 0
     checkpoints: list[list[int]] = field(default_factory=list)  # each slot's settled positions and length
+    window: list[int] = field(default_factory=list)  # the budget and the kept positions of one that slides
+    places: list[int] = field(default_factory=list)  # under such a window, of each page in the sequence's table
 
 
 def is_foreign(path: Path) -> bool:
@@ -82,7 +84,7 @@ class StateReader:
             self.header = header = Header(**json.loads(encoded))
         except (ValueError, TypeError, RecursionError):
             raise StateMiss("it is damaged") from None
-        if [type(value) for value in vars(header).values()] != [dict, list, int, int, int, list]:
+        if [type(value) for value in vars(header).values()] != [dict, list, int, int, int, list, list, list]:
             raise StateMiss("it is damaged")
         if not all(isinstance(pair, list) and list(map(type, pair)) == [int, int] for pair in header.checkpoints):
             raise StateMiss("it is damaged")

@@ -75,7 +75,12 @@ class Job:
         if not self.group:
             return draw(request, notify)
         if self.group.rank == 0:
-            self._share({name: getattr(request, name) for name in ("context", "outputs", "sequences", "pool")})
+            self._share(
+                {
+                    name: getattr(request, name)
+                    for name in ("context", "outputs", "sequences", "pool", "budget", "revisits")
+                }
+            )
         notices: list[str] = []
         blueprint = draw(request, notices.append)
         plan = blueprint.plan

@@ -72,6 +72,7 @@ class Dialogue:
 
     def set_system(self, text: str | None) -> None:
         self.conversation.system = text
+        self.session.keep_head(text)
         self._took_back |= bool(self.session.sequence.tokens)
 
     def save(self, path: Path) -> None:
@@ -85,6 +86,7 @@ class Dialogue:
 
     def load(self, path: Path) -> None:
         self._replace(Conversation.from_messages(*read_chat(path)))
+        self.session.keep_head(self.conversation.system)
         self.session.restore_state(state_path(path))
         self._took_back |= bool(self.session.sequence.tokens)  # the messages may have been edited since
         if self.conversation.dropped and not self._stateless:
@@ -121,7 +123,7 @@ class Dialogue:
 
     def _tell_of_dropped(self, conversation: Conversation) -> None:
         self._console.notice(
-            f"the window of {self.session.engine.context} tokens is full, so the model no longer sees the oldest "
+            f"the window of {self.session.engine.visible} tokens is full, so the model no longer sees the oldest "
             f"{counted(conversation.dropped, 'turn')} (/save still keeps all)"
         )
 

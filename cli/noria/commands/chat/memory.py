@@ -43,7 +43,7 @@ class Memory:
         history = len(prompter.encode(conversation.messages(conversation.dropped))) - alone
         questions = {} if stateless or len(turns) < 2 else {turns[-2][0]["content"]: PREVIOUS_QUESTION}
         questions[message["content"]] = 1
-        room = prompter.context - session.reply_room - alone
+        room = prompter.visible - session.reply_room - alone
         briefing = self._consultant.brief(questions, prompter.tokenizer, room, min(history, room // 3))
         # Whole files are the same for every question, so at the chat's head they are computed only once.
         session.prompter = replace(prompter, preface=briefing.text * briefing.is_whole)

@@ -7,7 +7,6 @@ from noria.commands.console import table
 from noria.commands.reports import counted, streaming_summary
 from noria.commands.session import Session
 from noria.engine.machine import resident_bytes
-from noria.engine.pages import pages_for
 from noria.engine.plan import show_size
 
 BAR_CELLS = 10
@@ -25,18 +24,20 @@ def _share(part: int, whole: int, noun: str) -> str:
 def model_line(session: Session) -> str:
     engine = session.engine
     name, threads = engine.blueprint.file.paths[0].stem, counted(engine.runtime.settings.threads, "thread")
-    return f"{name} on {engine.backend}, {threads}, a window of {engine.context} tokens"
+    return f"{name} on {engine.backend}, {threads}, a window of {engine.visible} tokens"
 
 
 def stats_table(dialogue: Dialogue) -> str:
     session, totals, conversation = dialogue.session, dialogue.totals, dialogue.conversation
-    engine, used = session.engine, len(session.sequence.tokens)
+    engine, pages = session.engine, session.engine.pool.held
+    used = len(session.sequence.tokens)
+    used -= engine.window.evicted(used - 1) if engine.window else 0
     resident, peak = resident_bytes()
-    state = pages_for(used) * engine.runtime.page_bytes
+    state = pages * engine.runtime.page_bytes
     experts = streaming_summary(engine.runtime.stats())
     rows = {
         "model": model_line(session),
-        "context": f"{_share(used, engine.context, 'token')} {_gauge(used / engine.context)}",
+        "context": f"{_share(used, engine.visible, 'token')} {_gauge(used / engine.visible)}",
         "turns": f"{len(conversation.turns)}" + f", {conversation.dropped} out of sight" * bool(conversation.dropped),
         "reused": _share(totals["reused"], totals["prompt"], "prompt token"),
         "generated": counted(totals["generated"], "token"),

@@ -50,8 +50,8 @@ def _half(fused: Stored, which: int) -> Tensor:
 
 
 def _same_values(first: Stored | Computed, second: Stored | Computed) -> bool:
-    pairs = zip(first.pieces(2**20), second.pieces(2**20), strict=True)
-    return first.shape == second.shape and all(np.array_equal(a.read(), b.read()) for a, b in pairs)
+    values = [(piece.read() for piece in tensor.pieces(2**20)) for tensor in (first, second)]
+    return first.shape == second.shape and all(map(np.array_equal, *values))
 
 
 def _settle_output(tensors: dict[str, Tensor], config: Config) -> None:
