@@ -6,8 +6,6 @@
 
 #include "tiles.h"
 
-enum { MAX_QUADS_PER_DOT = 4 };
-
 /* The first three are constants wherever this is used. The weights are one packed panel's
  * block, or TILE_PANELS unpacked ones with their vectors interleaved. */
 typedef struct {
@@ -71,18 +69,23 @@ INLINE int group_at(format f, int span, int part) { return span * (SPAN_VALUES /
 INLINE void add_dots(tile_block tile, int span, int part, const uint8_t *const *inputs, tile_dots dots) {
     const format f = format_of(tile.type);
     const int bits = f.bits + (tile.unpacked ? f.factor_bits : 0);
-    const int quads = f.group / 4, run = quads_per_dot(bits), group = group_at(f, span, part);
+    const int quads = f.group / 4, run = QUADS_PER_DOT, group = group_at(f, span, part);
+    const int per_partial = MIN(quads, quads_per_partial(bits));
+    tile_dots partials;
     UNROLLED_FOR (int first = 0; first < quads; first += run) {
-        vu32 weights[TILE_PANELS][MAX_QUADS_PER_DOT];
+        vu32 weights[TILE_PANELS][QUADS_PER_DOT];
         fetch_evenly(tile, span, (part * quads + first) / run, SPAN_QUADS / run);
         FOR_PANELS (p)
             UNROLLED_FOR (int i = 0; i < run; i++)
                 weights[p][i] = tile.unpacked ? unpacked_vector(tile, unpacked_quad_at(f, group, first + i), p)
                                               : quad_of(tile.type, packed_block(tile), span, part * quads + first + i);
         FOR_TOKENS (t)
-            FOR_PANELS (p)
-                dots[t][p] =
-                    dot_quads(dots[t][p], weights[p], inputs[t] + group * f.group + 4 * first, bits, tile.unpacked);
+            FOR_PANELS (p) {
+                vi32 partial = first % per_partial ? partials[t][p] : begin_partial(dots[t][p]);
+                partials[t][p] =
+                    dot_quads(partial, weights[p], inputs[t] + group * f.group + 4 * first, bits, tile.unpacked);
+                if ((first + run) % per_partial == 0) dots[t][p] = end_partial(dots[t][p], partials[t][p]);
+            }
     }
 }
 

@@ -72,6 +72,14 @@ INLINE vu32 repeating_byte(int which) {
 
 #include TIER_HEADER
 
+/* dot_quads adds to a partial sum: the whole sum where a tier has 32-bit dot products, or else two halves of 16 bits.
+ */
+INLINE int quads_per_partial(int bits) { return !SHORT_PARTIALS || bits <= 4 ? 8 : bits <= 7 ? 128 >> bits : 1; }
+INLINE vi32 begin_partial(vi32 sum) { return SHORT_PARTIALS ? (vi32){0} : sum; }
+INLINE vi32 end_partial(vi32 sum, vi32 partial) {
+    return SHORT_PARTIALS ? dot_pairs(sum, (vu32)partial, splat_word(0x00010001)) : partial;
+}
+
 INLINE vi32 lane_indexes(void) {
     static const int32_t indexes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return (vi32)load_words(indexes);

@@ -9,9 +9,12 @@ enum {
     TRANSPOSED_WORDS = 4,
     ATTENTION_QUERIES = 6,
     ATTENTION_VECTORS = 2,
+    QUADS_PER_DOT = 1,
 #ifdef __AVXVNNI__
+    SHORT_PARTIALS = false,
     BYTE_WEIGHT_BIAS = 128
 #else
+    SHORT_PARTIALS = true,
     BYTE_WEIGHT_BIAS = 0
 #endif
 };
@@ -76,8 +79,6 @@ INLINE vu32 look_up_pairs(const uint16_t *table, int size, vu32 pairs) {
 }
 
 #ifdef __AVXVNNI__
-INLINE int quads_per_dot(int bits) { return (void)bits, 1; }
-
 INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
     __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
     return sum;
@@ -89,9 +90,6 @@ INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int 
     return sum;
 }
 #else
-/* As many as fit in 16-bit partial sums, and in the registers. */
-INLINE int quads_per_dot(int bits) { return bits <= 5 ? 4 : bits == 6 ? 2 : 1; }
-
 INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
     sum += (vi32)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
     __asm__ volatile("" : "+x"(sum)); /* or GCC regroups the additions, and spills their terms */
@@ -100,15 +98,13 @@ INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
 
 INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits, bool shared) {
     (void)shared;
-    __m256i pairs = _mm256_setzero_si256();
-    UNROLLED_FOR (int i = 0; i < quads_per_dot(bits); i++) {
-        __m256i w = (__m256i)weights[i], x = (__m256i)splat_word(load_word(inputs + 4 * i));
-        /* Unsigned 8-bit weights could saturate, so those stay signed and lend their signs. */
-        __m256i products =
-            bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)) : _mm256_maddubs_epi16(w, x);
-        pairs = _mm256_add_epi16(pairs, products);
-    }
-    return dot_pairs(sum, (vu32)pairs, splat_word(0x00010001));
+    __m256i w = (__m256i)weights[0], x = (__m256i)splat_word(load_word(inputs));
+    /* Unsigned 8-bit weights could saturate, so those stay signed and lend their signs. */
+    __m256i products =
+        bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)) : _mm256_maddubs_epi16(w, x);
+    sum = (vi32)_mm256_add_epi16((__m256i)sum, products);
+    __asm__ volatile("" : "+x"(sum));
+    return sum;
 }
 #endif
 

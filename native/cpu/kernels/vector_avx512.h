@@ -9,6 +9,8 @@ enum {
     TRANSPOSED_WORDS = 8,
     ATTENTION_QUERIES = 6, /* attention's register tile */
     ATTENTION_VECTORS = 4,
+    QUADS_PER_DOT = 1,
+    SHORT_PARTIALS = false,
     BYTE_WEIGHT_BIAS = 128 /* the dot product wants unsigned weights */
 };
 
@@ -79,9 +81,6 @@ INLINE vu32 look_up_pairs(const uint16_t *table, int size, vu32 pairs) {
     }
     return (vu32)found[0];
 }
-
-/* How many quads of `bits`-bit weights one dot_quads call takes. */
-INLINE int quads_per_dot(int bits) { return (void)bits, 1; }
 
 /* Adds to each lane its weights' four bytes times the four signed bytes at `inputs`, quad by quad.
  * `shared` says that other panels use the same inputs. With the intrinsic, GCC copies the accumulator

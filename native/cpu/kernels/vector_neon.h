@@ -9,6 +9,8 @@ enum {
     TRANSPOSED_WORDS = 4,
     ATTENTION_QUERIES = 6,
     ATTENTION_VECTORS = 4,
+    QUADS_PER_DOT = 4,
+    SHORT_PARTIALS = false,
     BYTE_WEIGHT_BIAS = 0
 };
 
@@ -39,8 +41,6 @@ INLINE vu32 select_bytes(vu32 flags, int first_bit, vu32 yes, vu32 no) {
 }
 
 /* One load of inputs serves four quads. */
-INLINE int quads_per_dot(int bits) { return (void)bits, 4; }
-
 INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits, bool shared) {
     (void)bits, (void)shared;
     int8x16_t quads = vld1q_s8((const int8_t *)inputs);

@@ -8,6 +8,8 @@ enum {
     TRANSPOSED_WORDS = 4,
     ATTENTION_QUERIES = 6,
     ATTENTION_VECTORS = 2,
+    QUADS_PER_DOT = 1,
+    SHORT_PARTIALS = true,
     BYTE_WEIGHT_BIAS = 0
 };
 
@@ -74,8 +76,6 @@ INLINE vu32 select_bytes(vu32 flags, int first_bit, vu32 yes, vu32 no) {
     return (vu32)select_ints((vi32)((vi8)((twice | twice << 16) & bit_masks(0)) == 0), (vi32)no, (vi32)yes);
 }
 
-INLINE int quads_per_dot(int bits) { return bits <= 5 ? 4 : bits == 6 ? 2 : 1; }
-
 INLINE vi32 low_shorts(vu32 words) { return (vi32)(words << 16) >> 16; }
 INLINE vi16 low_bytes(vu32 words) { return (vi16)((vu16)words << 8) >> 8; }
 
@@ -84,11 +84,7 @@ INLINE vi32 dot_pairs(vi32 sum, vu32 weights, vu32 inputs) {
 }
 
 INLINE vi32 dot_quads(vi32 sum, const vu32 *weights, const uint8_t *inputs, int bits, bool shared) {
-    (void)shared;
-    vi16 pairs = {0};
-    UNROLLED_FOR (int i = 0; i < quads_per_dot(bits); i++) {
-        vu32 x = splat_word(load_word(inputs + 4 * i));
-        pairs += low_bytes(weights[i]) * low_bytes(x) + ((vi16)weights[i] >> 8) * ((vi16)x >> 8);
-    }
-    return sum + low_shorts((vu32)pairs) + ((vi32)pairs >> 16);
+    (void)bits, (void)shared;
+    vu32 x = splat_word(load_word(inputs));
+    return (vi32)((vi16)sum + low_bytes(weights[0]) * low_bytes(x) + ((vi16)weights[0] >> 8) * ((vi16)x >> 8));
 }
