@@ -305,7 +305,7 @@ void Runner::choose(const noria_op &op, tile rows) {
                         room.entries};
     size_t query_bytes = of.width(op.input) * sizeof(float);
     if (query_bytes > (size_t)card.shared_bytes)
-        refuse("an indexer's queries are too wide for this GPU's shared memory");
+        refuse("an indexer with %d heads is too wide for this GPU's shared memory", a.heads);
     for (; a.skipped < rows.n_rows; a.skipped += room.rows) {
         int count = std::min(room.rows, rows.n_rows - a.skipped);
         queue.launch(score_entries, dim3(ceil_div(2 * card.multiprocessors, count), count), INDEX_THREADS, query_bytes,

@@ -12,10 +12,20 @@ from numpy.typing import NDArray
 
 from noria.errors import NoriaError
 from noria.files.convert.settings import LFS_POINTER, Settings, refuse_lfs_pointer
+from noria.files.convert.small_floats import BYTE_FLOATS, block_factors
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_STORAGE = _FLOATS | {"U8": "u1", "I32": "<i4", "I64": "<i8"}
+_STORAGE = _FLOATS | {"U8": "u1", "I32": "<i4", "I64": "<i8"} | dict.fromkeys(["I8", *BYTE_FLOATS], "u1")
+
+
+class BlockScales(NamedTuple):
+    """An FP8 matrix has a factor for each block of rows and columns."""
+
+    table: "Stored"
+    block: tuple[int, int]
+    columns: int
+    offset: int  # of the whole matrix
 
 
 class Stored(NamedTuple):
@@ -26,6 +36,7 @@ class Stored(NamedTuple):
     dtype: str
     shape: tuple[int, ...]  # slowest dimension first
     offset: int
+    scales: BlockScales | None = None
 
     @property
     def size(self) -> int:
@@ -43,7 +54,7 @@ class Stored(NamedTuple):
         return [self.part(index * self.size // self.shape[0], self.shape[1:]) for index in range(self.shape[0])]
 
     def expect(self, ranks: range = range(1, 4), dtypes: Iterable[str] = tuple(_FLOATS)) -> "Stored":
-        if self.dtype not in dtypes:
+        if ("F32" if self.scales else self.dtype) not in dtypes:
             raise NoriaError(f"{self.path}: {self.name} is {self.dtype}, not one of {', '.join(dtypes)}")
         if len(self.shape) not in ranks or not self.size:
             raise NoriaError(f"{self.path}: {self.name} has the unexpected shape {list(self.shape)}")
@@ -60,6 +71,11 @@ class Stored(NamedTuple):
             raise NoriaError(f"{self.path} was cut short while it was read")
         if self.dtype == "BF16":
             raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+        if self.dtype in BYTE_FLOATS:
+            raw = BYTE_FLOATS[self.dtype][raw]
+        if self.scales:
+            table, block, columns, start = self.scales
+            raw *= block_factors(table.read(), block, columns, self.offset - start, self.size)
         return raw.astype(np.float32 if self.dtype in _FLOATS else raw.dtype, copy=False).reshape(self.shape)
 
 
@@ -147,6 +163,25 @@ def _read_header(path: Path) -> list[Stored]:
         Stored(name, path, entry["dtype"], tuple(entry["shape"]), 8 + header_size + entry["data_offsets"][0])
         for name, entry in header.items()
     ]
+
+
+def join_scales(checkpoint: list[Stored], block: tuple[int, int]) -> list[Stored]:
+    """Gives each FP8 matrix its scales, which then are no tensors of their own."""
+    tensors = {stored.name: stored for stored in checkpoint}
+    for stored in checkpoint:
+        if stored.dtype != "F8_E4M3" or not stored.name.endswith(".weight"):
+            continue
+        rows, columns = stored.expect(range(2, 3), ["F8_E4M3"]).shape
+        table = tensors.pop(f"{stored.name}_scale_inv", None) or tensors.pop(
+            stored.name.removesuffix("weight") + "scale", None
+        )
+        if not table or table.expect(dtypes=[*_FLOATS, "F8_E8M0"]).shape != (
+            -(-rows // block[0]),
+            -(-columns // block[1]),
+        ):
+            raise NoriaError(f"{stored.path}: {stored.name} has no scale for each block of {block[0]} by {block[1]}")
+        tensors[stored.name] = stored._replace(scales=BlockScales(table, block, columns, stored.offset))
+    return list(tensors.values())
 
 
 def read_checkpoint(folder: Path) -> list[Stored]:

@@ -40,6 +40,8 @@ class Config:
     # Guessed flags of the metadata, first guessed false. A family with any must show that it can predict English.
     open_choices: tuple[str, ...] = ()
 
+    fp8_block: tuple[int, int] | None = None
+
     def __init__(self, file: Settings, family: Family) -> None:
         self.family, self.architecture = family, family.architecture
         self.settings = settings = self.read_settings(file)
@@ -55,7 +57,8 @@ class Config:
 
     def read_settings(self, file: Settings) -> Settings:
         """The text model's settings, over transformers' defaults."""
-        if "quantization_config" in file:
+        self.fp8_block = _fp8_block(file.section("quantization_config"))
+        if "quantization_config" in file and not self.fp8_block:
             method = file.section("quantization_config").optional("quant_method", str, "quantization_config")
             file.fail(f"the checkpoint is already quantised ({method}); convert the original or use a GGUF of it")
         defaults = self.family.model_types[file.require("model_type", str)]
@@ -205,6 +208,16 @@ def read_config(folder: Path) -> Config:
     if family.converter:
         kind = importlib.import_module(f"noria.files.convert.families.{family.converter}").Converter
     return kind(file, family)
+
+
+def _fp8_block(quantization: Settings) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, in an FP8 checkpoint that has such blocks."""
+    if quantization.values.get("quant_method") != "fp8" or "weight_block_size" not in quantization:
+        return None
+    sizes = quantization.require("weight_block_size", list)
+    if len(sizes) != 2 or not all(type(size) is int and 1 <= size <= 4096 for size in sizes):
+        quantization.refuse("weight_block_size")
+    return sizes[0], sizes[1]
 
 
 def _llama3_factors(rope: Settings, base: float, head_size: int) -> list[float]:

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from noria.errors import NoriaError
-from noria.files.convert.checkpoint import Computed, Stored, Tensor
+from noria.files.convert.checkpoint import Computed, Stored, Tensor, join_scales
 from noria.files.convert.config import Config
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
@@ -100,7 +100,7 @@ def arrange(checkpoint: list[Stored], config: Config) -> dict[str, Tensor]:
     names = gguf.get_tensor_name_map(architecture, config.layers) if architecture else None
     found: list[tuple[str, Tensor]] = []
     stacks: dict[str, dict[int, Stored]] = defaultdict(dict)
-    text_model = _text_model(checkpoint, config)
+    text_model = _text_model(join_scales(checkpoint, config.fp8_block) if config.fp8_block else checkpoint, config)
     for stored in text_model.values():
         if (placed := config.place(stored, text_model)) is not None:
             found += placed.items()

@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from noria.files.convert.checkpoint import Stored, Tensor
+from noria.errors import NoriaError
+from noria.files.convert.checkpoint import Computed, Stored, Tensor
 from noria.files.convert.families.deepseek_experts import ExpertsConfig
 from noria.files.convert.settings import Settings
+from noria.files.convert.small_floats import MXFP4_BLOCK, mxfp4_blocks
 
 _RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 _COUNTS = {
@@ -21,6 +23,7 @@ _COUNTS = {
     "hc_sinkhorn_iters": ("hyper_connection.sinkhorn_iterations", 20),
 }
 
+_PARTS = {"w1": "gate", "w3": "up", "w2": "down"}
 # Each GGUF name, then the publisher's and transformers'.
 _NAMES = [
     ("token_embd", "embed", "embed_tokens"),
@@ -41,7 +44,7 @@ _NAMES = [
     ("exp_probs_b.bias", "mlp.gate.bias", "mlp.gate.e_score_correction_bias"),
     *(
         (f"ffn_{part}_shexp", f"mlp.shared_experts.{own}", f"mlp.shared_experts.{part}_proj")
-        for part, own in [("gate", "w1"), ("up", "w3"), ("down", "w2")]
+        for own, part in _PARTS.items()
     ),
     *(
         (f"{gguf}_{part}.weight", f"{own}_{part}", theirs + part)
@@ -67,6 +70,8 @@ _NAMES = [
     ),
 ]
 _GATE = re.compile(r"model\.layers\.(\d{1,9})\.mlp\.gate\.(tid2eid|bias)")
+_EXPERT = re.compile(r"model\.layers\.(\d{1,9})\.mlp\.experts\.(\d{1,9})\.(w[123])\.(?:weight|scale)")
+_BYTES = ("I8", "U8")
 _KEPT_EXACT = ("_fn.weight", "_ape.weight")
 
 
@@ -141,7 +146,32 @@ class Converter(ExpertsConfig):
             return {f"blk.{match[1]}.ffn_gate_tid2eid.weight": Tensor(table.shape, [table], "I32")}
         if match and int(match[1]) < self.keys["hash_layer_count"]:
             return {}  # a selection bias, where the token selects
+        if match := _EXPERT.fullmatch(stored.name):
+            layer, expert, part = match.groups()
+            stem = f"model.layers.{layer}.mlp.experts.{{}}.{part}"
+            first = checkpoint.get(f"{stem.format(0)}.weight")
+            if first and first.dtype in _BYTES and int(expert) < self.keys["expert_count"]:
+                name = f"blk.{layer}.ffn_{_PARTS[part]}_exps.weight"
+                return {name: self._four_bit_stack(first, stem, checkpoint)} if stored is first else {}
         return super().place(stored, checkpoint)
+
+    def _four_bit_stack(self, first: Stored, stem: str, checkpoint: Mapping[str, Stored]) -> Tensor:
+        """The published experts are MXFP4, and stay so."""
+        rows, pairs = first.expect(range(2, 3), _BYTES).shape
+        shape = (rows, 2 * pairs)
+
+        def expert(index: int) -> Computed:
+            name = stem.format(index)
+            codes, scales = checkpoint.get(f"{name}.weight"), checkpoint.get(f"{name}.scale")
+            if not codes or codes.expect(dtypes=_BYTES).shape != first.shape:
+                raise NoriaError(f"{first.path}: {name}.weight is missing, or differs from {first.name} in shape")
+            if not scales or scales.expect(dtypes=["F8_E8M0", "U8"]).shape != (rows, shape[1] / MXFP4_BLOCK):
+                raise NoriaError(f"{codes.path}: {codes.name} has no scale for every {MXFP4_BLOCK} values")
+            exponents = scales._replace(dtype="U8")
+            return Computed(codes, shape, lambda: mxfp4_blocks(codes.read(), exponents.read()))
+
+        count = self.keys["expert_count"]
+        return Tensor((count, *shape), [expert(index) for index in range(count)], "MXFP4")
 
     def revise(self, name: str, tensor: Tensor) -> Tensor:
         """What steers the streams and the pools is small, and stays as exact as a router."""

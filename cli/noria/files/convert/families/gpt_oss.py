@@ -5,18 +5,17 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from noria.errors import NoriaError
 from noria.files.convert.checkpoint import Computed, Stored, Tensor
 from noria.files.convert.config import Config
 from noria.files.convert.settings import Settings
+from noria.files.convert.small_floats import MXFP4_BLOCK, mxfp4_blocks
 from noria.models.gpt_oss import GATE_LIMIT, PERIOD
 
 _EXPERTS = re.compile(r"model\.layers\.(\d{1,9})\.mlp\.experts\.(gate_up|down)_proj(|_bias|_blocks|_scales)")
 _ROWS = {"gate_up": {"gate": slice(0, None, 2), "up": slice(1, None, 2)}, "down": {"down": slice(None)}}
-_BLOCK_VALUES = 32
 
 
 class Converter(Config):
@@ -76,16 +75,12 @@ def _floats(stack: Stored, rows: slice) -> Tensor:
 
 
 def _mxfp4(blocks: Stored, scales: Stored | None, rows: slice) -> Tensor:
-    """A byte holds two neighbours in the checkpoint; in GGUF, one value from each half of the block."""
-
     def read(pairs: Stored, exponents: Stored) -> NDArray[Any]:
-        packed = pairs.read()[rows]
-        codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:2], 2, -1)
-        return np.concatenate([exponents.read()[rows, :, None], codes[:, :, 0] | codes[:, :, 1] << 4], axis=-1)
+        return mxfp4_blocks(pairs.read()[rows], exponents.read()[rows])
 
     blocks.expect(range(4, 5), ["U8"])
-    if not scales or (*scales.expect(dtypes=["U8"]).shape, _BLOCK_VALUES // 2) != blocks.shape:
+    if not scales or (*scales.expect(dtypes=["U8"]).shape, MXFP4_BLOCK // 2) != blocks.shape:
         raise NoriaError(f"{blocks.path}: {blocks.name} has no scales of its shape")
-    shape = (len(range(blocks.shape[1])[rows]), blocks.shape[2] * _BLOCK_VALUES)
+    shape = (len(range(blocks.shape[1])[rows]), blocks.shape[2] * MXFP4_BLOCK)
     experts = zip(blocks.each(), scales.each(), strict=True)
     return Tensor((blocks.shape[0], *shape), [Computed(e[0], shape, partial(read, *e)) for e in experts], "MXFP4")
