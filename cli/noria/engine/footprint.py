@@ -4,7 +4,7 @@ from functools import cached_property
 
 from noria.engine.binding import lib
 from noria.engine.pages import pages_for
-from noria.engine.program import Buffer, Experts, FixedState, Place, Program, State, Weight
+from noria.engine.program import Buffer, Experts, FixedState, Place, Program, Split, State, Weight
 
 TILE_ROWS = {Place.CPU: 512, Place.GPU: 2048}
 GPU_COLUMN_MULTIPLE, GPU_ROW_MULTIPLE = 256, 8
@@ -72,8 +72,11 @@ class Footprint:
     def work_bytes(self, rows: int, outputs: int, streams: bool) -> int:
         """An upper bound on a step's buffers and the back end's scratch space."""
         tile = min(rows, TILE_ROWS[self.place])
-        buffers = sum(4 * buffer.width * (outputs if buffer.outputs_only else rows) for buffer in self._buffers)
-        widest_input = max((op.input.width for op in self.ops if op.input), default=0)
+        # A latent attention's heads are very wide, and never outlive their tile.
+        tiled = {op.output for op in self.ops if op.split is Split.LATENT_HEADS}
+        height = {buffer: tile if buffer in tiled else rows for buffer in self._buffers}
+        buffers = sum(4 * buffer.width * (outputs if buffer.outputs_only else height[buffer]) for buffer in height)
+        largest_input = max((op.input.width * height[op.input] for op in self.ops if op.input), default=0)
         routed_row = max((op.used * (4 * op.output.width + 6 * op.gate.rows) for op in self.experts_ops), default=0)
         exchanges = 8 * (rows * self._summed_width + outputs * self._vocabulary)
-        return buffers + exchanges + 8 * widest_input * rows + routed_row * (rows if streams else tile)
+        return buffers + exchanges + 8 * largest_input + routed_row * (rows if streams else tile)

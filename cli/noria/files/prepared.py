@@ -23,6 +23,7 @@ SETTINGS_FILES = (
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
+    "tiktoken.model",
     "tokenizer_config.json",
 )
 

@@ -41,6 +41,7 @@ class Config:
     open_choices: tuple[str, ...] = ()
 
     fp8_block: tuple[int, int] | None = None
+    tiktoken_rule: str | None = None
 
     def __init__(self, file: Settings, family: Family) -> None:
         self.family, self.architecture = family, family.architecture

@@ -1,5 +1,6 @@
-"""The tokens of a tokenizer.json or a SentencePiece tokenizer.model, and how they merge."""
+"""The tokens of a tokenizer.json, a SentencePiece tokenizer.model or Kimi's tiktoken.model, and how they merge."""
 
+import base64
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from noria.text.vocabulary import BYTE_TOKENS, SPACE_MARK, TokenType
 
 # Spaces are marked in any case. GGUF cannot ask for NFC, which leaves nearly all text as it is.
 _HARMLESS_NORMALIZERS = ("Sequence", "NFC", "Prepend", "Replace")
+_LONGEST_TOKEN = 4096
 
 
 class TokenList(NamedTuple):
@@ -87,9 +89,33 @@ def _read_sentencepiece(path: Path) -> TokenList:
     return TokenList(entries, scores, True, metadata)
 
 
-def read_token_list(folder: Path) -> TokenList:
+def _read_tiktoken(path: Path, rule: str) -> TokenList:
+    """A line holds a token in Base64 and its id. Any two tokens merge into a third, the earlier its id the sooner."""
+    from gguf.vocab import bytes_to_unicode
+
+    spelling = bytes_to_unicode()
+    try:
+        lines = (line.split() for line in read_file(path).splitlines() if line)
+        ids = {
+            base64.b64decode(token, validate=True).decode("latin-1").translate(spelling): int(id) for token, id in lines
+        }
+    except ValueError:
+        raise NoriaError(f"{path} is not a list of tokens in Base64 with their ids") from None
+    if not ids or sorted(ids.values()) != list(range(len(ids))) or max(map(len, ids)) > _LONGEST_TOKEN:
+        raise NoriaError(f"{path} must number its tokens from 0, and none may be longer than {_LONGEST_TOKEN} bytes")
+    tokens = sorted(ids, key=ids.__getitem__)
+    cuts = ((token[:at], token[at:]) for token in tokens for at in range(1, len(token)))
+    merges = [f"{left} {right}" for left, right in cuts if left in ids and right in ids]
+    entries: dict[int, tuple[str, int]] = {id: (token, TokenType.NORMAL) for id, token in enumerate(tokens)}
+    return TokenList(entries, None, False, {"model": "gpt2", "pre": rule, "merges": merges or [" "]})
+
+
+def read_token_list(folder: Path, tiktoken_rule: str | None) -> TokenList:
+    """A tiktoken.model does not say how text is cut into words, so it needs a rule."""
     if (path := folder / "tokenizer.json").exists():
         return _read_json(path)
     if (path := folder / "tokenizer.model").exists():
         return _read_sentencepiece(path)
+    if tiktoken_rule and (path := folder / "tiktoken.model").exists():
+        return _read_tiktoken(path, tiktoken_rule)
     raise NoriaError(f"{folder} has neither a tokenizer.json nor a tokenizer.model")

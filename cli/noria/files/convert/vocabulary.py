@@ -88,7 +88,7 @@ def vocabulary_metadata(folder: Path, config: Config, generation: Settings) -> d
     settings = Settings.read(folder / "tokenizer_config.json", missing_ok=True)
     older = Settings.read(folder / "special_tokens_map.json", missing_ok=True)
     settings.values = older.values | settings.values
-    tokens, size = read_token_list(folder), config.vocabulary_size
+    tokens, size = read_token_list(folder, config.tiktoken_rule), config.vocabulary_size
     _add_declared_tokens(tokens, folder, settings)
     if beyond := [entry for token, entry in tokens.entries.items() if token >= size]:
         if any(kind == TokenType.NORMAL for _, kind in beyond):

@@ -12,6 +12,8 @@ _KEYS_AND_VALUES = re.compile(r"model\.layers\.(\d{1,9})\.self_attn\.kv_b_proj\.
 
 
 class Converter(ExpertsConfig):
+    tiktoken_rule = "kimi-k2"
+
     def add_keys(self) -> None:
         settings = self.settings
         self.add_shape()
