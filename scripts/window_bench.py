@@ -66,7 +66,11 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=16, help="compute afresh for one page in this many")
     arguments = parser.parse_args()
     file = ModelFile.open(arguments.model)
-    text = arguments.file.read_text(encoding="utf-8") if arguments.file else "\n".join(topics.values())
+    text = (
+        arguments.file.read_text(encoding="utf-8")
+        if arguments.file
+        else "".join(topics[name] for name in sorted(topics))
+    )
     tokens = Tokenizer.from_metadata(file.metadata).encode(text)[: arguments.tokens + 1]
     request = PlanRequest(budget=arguments.kv_budget, outputs=SCORED_ROWS)
     engine = Engine(draw_up(file, request, Settings(threads=default_threads(), repack=Repack.ON), "cpu", None, print))

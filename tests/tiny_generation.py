@@ -11,10 +11,10 @@ CONTEXT = 160
 
 
 class Model:
-    def __init__(self, path, **request):
+    def __init__(self, path, num_layers=None, passes=None, **request):
         file = ModelFile.open(path)
         request = PlanRequest(**{"context": CONTEXT, "outputs": 32} | request)
-        self.engine = Engine(draw_up(file, request, Settings(), "cpu", None, print))
+        self.engine = Engine(draw_up(file, request, Settings(), "cpu", num_layers, print, passes=passes))
         self.tokenizer = Tokenizer.from_metadata(file.metadata)
         self.sequence = self.engine.new_sequence()
 

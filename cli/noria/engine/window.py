@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from noria.engine.program import PAGE_POSITIONS, Attention, Program
+from noria.engine.program import PAGE_POSITIONS, Program
 from noria.errors import UsageError
 
 SHORTEST_BUDGET = 3 * PAGE_POSITIONS  # a page that is kept, a whole one, and the one being filled
@@ -79,6 +79,5 @@ def plan_window(program: Program, budget: int, revisits: bool, notify: Callable[
         notify(f"--kv-budget is lowered to the {budget} tokens that the model was trained for")
     if budget < SHORTEST_BUDGET:
         raise UsageError(f"--kv-budget must be at least {SHORTEST_BUDGET}")
-    plain = {op.state for op in program.ops if isinstance(op, Attention)}
-    slides = not program.fixed_states and plain == set(program.states)
+    slides = not program.fixed_states and all(state.ratio <= 1 for state in program.states)
     return Window(budget - budget % PAGE_POSITIONS, slides, revisits)
