@@ -9,20 +9,21 @@ struct KeepArguments {
     KeptRows inputs;
 };
 
-__global__ void fill_rings(KeepArguments arguments) {
-    const KeepArguments &a = in_place(arguments);
+__global__ void fill_rings(KeepArguments a) {
     release_dependents();
     await_dependencies();
     const slot_run run = a.runs[blockIdx.y];
-    int column = blockIdx.x * THREADS + threadIdx.x, input = 0, own_column = column;
+    int column = blockIdx.x * THREADS + threadIdx.x, first = 0, width = 0;
     if (!run.n_rows || column >= run.state.row_values) return;
-    while (own_column >= a.inputs.widths[input]) own_column -= a.inputs.widths[input++];
+    const float *input = nullptr;
+    UNROLLED_FOR (int i = 0; i < MAX_OP_READS; first += a.inputs.widths[i++])
+        if (column >= first && i < a.inputs.count)
+            input = a.inputs.rows[i] + column - first, width = a.inputs.widths[i];
     for (int position = first_row_to_keep(&run) + blockIdx.z; position < run.position + run.n_rows;
          position += ROW_BLOCKS) {
         size_t row = run.first_row + position - run.position;
         ring_row(&run, run.target, position)[column] =
-            position < run.position ? past_row(&run, position)[column]
-                                    : a.inputs.rows[input][row * a.inputs.widths[input] + own_column];
+            position < run.position ? past_row(&run, position)[column] : input[row * width];
     }
 }
 
