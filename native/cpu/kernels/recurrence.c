@@ -12,6 +12,14 @@ typedef struct {
     int32_t key_head, member, index, key_size, value_size;
 } delta_head;
 
+/* Heads lie in a slot, and are taken by a thread, key head by key head. */
+INLINE delta_head head_of(const delta_work *work, const slot_run *run, int32_t order) {
+    const noria_delta_rule *rule = &work->rule;
+    const int32_t key_head = order / rule->members, member = order % rule->members;
+    return (delta_head){
+        work, run, key_head, member, value_head(rule, key_head, member), rule->key_size, rule->value_size};
+}
+
 /* With these, a token's update is: change = written - S^T read; S = decay S + key change^T; result = S^T query. */
 typedef struct {
     float *query, *key, *decay, *read, *written, *result;
@@ -107,16 +115,18 @@ INLINE void prepare_tokens(const delta_head *h, int32_t first, int count, bool p
     }
 }
 
+INLINE void prefetch_floats(const float *values, int32_t count) {
+    for (int32_t at = 0; at < count; at += CACHE_LINE_FLOATS) __builtin_prefetch(values + at, 0, 2);
+}
+
 /* A head's values lie a whole row apart, where the processor would not look for them. */
 INLINE void prefetch_head(const delta_head *h, int32_t position) {
     if (position < h->run->position || position >= h->run->position + h->run->n_rows) return;
     const delta_work *w = h->work;
-    const delta_columns *all[] = {&w->queries, &w->keys, &w->values, &w->gates};
-    UNROLLED_FOR (int i = 0; i < 4; i++) {
-        const float *values = own(h, all[i], position);
-        for (int32_t at = 0; at < (i < 2 ? h->key_size : h->value_size); at += CACHE_LINE_FLOATS)
-            __builtin_prefetch(values + at, 0, 2);
-    }
+    prefetch_floats(own(h, &w->queries, position), h->key_size);
+    prefetch_floats(own(h, &w->keys, position), h->key_size);
+    prefetch_floats(own(h, &w->values, position), h->value_size);
+    prefetch_floats(own(h, &w->gates, position), h->value_size);
     __builtin_prefetch(own(h, &w->decays, position), 0, 2);
     __builtin_prefetch(own(h, &w->erases, position), 0, 2);
 }
@@ -131,41 +141,61 @@ INLINE const float *matrix_before(const delta_head *h, const delta_places *p, in
     return position == h->run->settled_before ? p->source : position == h->run->settled_after ? p->target : p->scratch;
 }
 
-/* Each sweep over the strip updates it for one token, and reads it for that token's result and the next one's change.
- */
+/* A sweep updates a strip for one token, and reads it for that token's result and the next one's change. */
+typedef struct {
+    delta_token token;
+    const float *next_read, *from, *ahead;
+    float *to;
+    int32_t rows, column, ahead_stride;
+} sweep;
+
+INLINE void sweep_once(sweep s, vf32 *found, int vectors, bool per_channel, bool past_cache) {
+    const delta_token t = s.token;
+    vf32 change[STRIP_VECTORS], result[STRIP_VECTORS] = {0}, decay = splat(t.decay[0]);
+    UNROLLED_FOR (int v = 0; v < vectors; v++)
+        change[v] = load_floats(t.written + s.column + v * LANES) - found[v], found[v] = splat(0);
+    for (int32_t row = 0, at = 0; row < s.rows; row++) {
+        const vf32 key = splat(t.key[row]), query = splat(t.query[row]), next_read = splat(s.next_read[row]);
+        if (per_channel) decay = splat(t.decay[row]);
+        __builtin_prefetch(s.ahead + row * s.ahead_stride, 0, 2);
+        UNROLLED_FOR (int v = 0; v < vectors; v++, at += LANES) {
+            vf32 updated = fused(key, change[v], decay * load_floats(s.from + at));
+            past_cache ? store_past_cache(s.to + at, updated) : store_floats(s.to + at, updated);
+            result[v] = fused(updated, query, result[v]);
+            found[v] = fused(updated, next_read, found[v]);
+        }
+    }
+    UNROLLED_FOR (int v = 0; v < vectors; v++) store_floats(t.result + s.column + v * LANES, result[v]);
+}
+
 INLINE void sweep_strip(const delta_head *h, const delta_places *places, float *prepared, int32_t first, int count,
                         int32_t column, int vectors, bool per_channel) {
+    const slot_run *run = h->run;
     const int32_t rows = h->key_size, width = vectors * LANES;
     const float *from = matrix_before(h, places, first) + column * rows, *read = token_at(h, prepared, 0).read;
-    const bool is_cold = first == h->run->settled_before; /* so the next strip is worth fetching meanwhile */
     vf32 found[STRIP_VECTORS] = {0};
     for (int32_t row = 0; row < rows; row++) {
         UNROLLED_FOR (int v = 0; v < vectors; v++)
             found[v] = fused(load_floats(from + row * width + v * LANES), splat(read[row]), found[v]);
     }
+    const bool is_cold = first == run->settled_before; /* so the next strip is worth fetching meanwhile */
     for (int i = 0; i < count; i++) {
-        const delta_token t = token_at(h, prepared, i);
-        float *to = (first + i + 1 == h->run->settled_after ? places->target : places->scratch) + column * rows;
-        vf32 change[STRIP_VECTORS], result[STRIP_VECTORS] = {0}, decay = splat(t.decay[0]);
-        UNROLLED_FOR (int v = 0; v < vectors; v++)
-            change[v] = load_floats(t.written + column + v * LANES) - found[v], found[v] = splat(0);
-        read = token_at(h, prepared, MIN(i + 1, count - 1)).read;
+        const int32_t end = first + i + 1;
+        const sweep s = {
+            .token = token_at(h, prepared, i),
+            .next_read = token_at(h, prepared, MIN(i + 1, count - 1)).read,
+            .from = from,
+            .ahead = is_cold ? places->source + (column + width + MIN(i, vectors - 1) * LANES) * rows : read,
+            .to = (end == run->settled_after ? places->target : places->scratch) + column * rows,
+            .rows = rows,
+            .column = column,
+            .ahead_stride = is_cold * LANES};
         if (column == 0) prefetch_head(h, first + i + DELTA_TOKENS);
-        const float *ahead =
-            places->source + column * rows + (rows * width + MIN(i, vectors - 1) * rows * LANES) * is_cold;
-        for (int32_t row = 0; row < rows; row++) {
-            const vf32 key = splat(t.key[row]), query = splat(t.query[row]), next_read = splat(read[row]);
-            if (per_channel) decay = splat(t.decay[row]);
-            __builtin_prefetch(ahead + row * LANES * is_cold, 0, 2);
-            UNROLLED_FOR (int v = 0; v < vectors; v++) {
-                vf32 s = fused(key, change[v], decay * load_floats(from + row * width + v * LANES));
-                store_floats(to + row * width + v * LANES, s);
-                result[v] = fused(s, query, result[v]);
-                found[v] = fused(s, next_read, found[v]);
-            }
-        }
-        UNROLLED_FOR (int v = 0; v < vectors; v++) store_floats(t.result + column + v * LANES, result[v]);
-        from = to;
+        if (end == run->settled_after && end == run->position + run->n_rows && run->source != run->target)
+            sweep_once(s, found, vectors, per_channel, true);
+        else
+            sweep_once(s, found, vectors, per_channel, false);
+        from = s.to;
     }
 }
 
@@ -180,6 +210,24 @@ static void finish_token(const delta_head *h, const float *result, int32_t posit
              normed = load_floats(result + at) * factor * load_floats(w->norm_weight + at);
         store_floats(out + at, normed * (w->rule.silu_gate ? silu(gate) : sigmoid(gate)));
     }
+}
+
+/* A step of a few tokens finds the taps and the ring cold, and would wait for each piece in turn. */
+static void prefetch_start(delta_head head) {
+    const delta_head *h = &head;
+    const delta_work *w = h->work;
+    const int32_t taps = h->run->state.tail + 1;
+    for (int32_t position = MAX(h->run->settled_before - taps + 1, 0); position < h->run->position; position++) {
+        prefetch_floats(own(h, &w->values, position), h->value_size);
+        prefetch_floats(own(h, &w->decays, position), 1);
+        if (h->member) continue;
+        prefetch_floats(own(h, &w->queries, position), h->key_size);
+        prefetch_floats(own(h, &w->keys, position), h->key_size);
+    }
+    prefetch_floats(w->value_taps + h->index * taps * h->value_size, taps * h->value_size);
+    if (h->member) return;
+    prefetch_floats(w->query_taps + h->key_head * taps * h->key_size, taps * h->key_size);
+    prefetch_floats(w->key_taps + h->key_head * taps * h->key_size, taps * h->key_size);
 }
 
 INLINE void run_head(const delta_head *h, const delta_places *places, float *prepared, bool per_channel) {
@@ -199,9 +247,10 @@ INLINE void run_head(const delta_head *h, const delta_places *places, float *pre
 
 void TIERED(delta_rule)(const delta_work *work, const slot_run *run, int32_t key_head, int32_t member, float *scratch) {
     const noria_delta_rule *rule = &work->rule;
-    const delta_head head = {
-        work, run, key_head, member, value_head(rule, key_head, member), rule->key_size, rule->value_size};
-    size_t size = (size_t)rule->key_size * rule->value_size, at = (size_t)(key_head * rule->members + member) * size;
+    const int32_t order = key_head * rule->members + member;
+    const delta_head head = head_of(work, run, order);
+    if (order + 1 < rule->key_heads * rule->members) prefetch_start(head_of(work, run, order + 1));
+    size_t size = (size_t)rule->key_size * rule->value_size, at = (size_t)order * size;
     delta_places places = {run->source + at, run->target + at, scratch};
     if (run->settled_before == 0) places.source = memset(scratch, 0, size * sizeof *scratch);
     if (run->settled_after == run->settled_before && settles(run))

@@ -38,6 +38,7 @@ INLINE void store_bytes(void *at, vi32 values) {
 }
 
 INLINE __m256i first_lanes(int count) { return (__m256i)((vi32){0, 1, 2, 3, 4, 5, 6, 7} < count); }
+INLINE void store_past_cache(float *at, vf32 values) { _mm256_stream_ps(at, values); }
 INLINE vf32 load_first(const float *at, int count) { return _mm256_maskload_ps(at, first_lanes(count)); }
 INLINE void store_first(float *at, vf32 values, int count) { _mm256_maskstore_ps(at, first_lanes(count), values); }
 

@@ -26,6 +26,8 @@ INLINE vhalf narrow(vf32 values) { return (vhalf)_mm512_cvtps_ph(values, _MM_FRO
 INLINE vhalf low_halves(vu32 words) { return (vhalf)_mm512_cvtepi32_epi16((__m512i)words); }
 INLINE void store_bytes(void *at, vi32 values) { _mm_storeu_si128(at, _mm512_cvtepi32_epi8((__m512i)values)); }
 
+/* To an aligned address, without reading its line first. A task's closing atomic operation completes the store. */
+INLINE void store_past_cache(float *at, vf32 values) { _mm512_stream_ps(at, values); }
 INLINE vf32 load_first(const float *at, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, at); }
 INLINE void store_first(float *at, vf32 values, int count) { _mm512_mask_storeu_ps(at, (1u << count) - 1, values); }
 

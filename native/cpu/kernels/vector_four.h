@@ -2,6 +2,7 @@
 
 typedef uint16_t vu16 __attribute__((vector_size(VECTOR_BYTES)));
 
+INLINE void store_past_cache(float *at, vf32 values) { store_floats(at, values); }
 INLINE vf32 load_first(const float *at, int count) {
     vf32 values = {0};
     for (int i = 0; i < count; i++) values[i] = at[i];
