@@ -61,6 +61,7 @@ class Options:
     folder: Path = Path(".build")
     strict: bool = False
     sanitize: str | None = None
+    tiers: str | None = None  # with commas; all by default
     cuda: str | None = None  # targets: "all", "native", or a list with commas
     rocm: str | None = None
     report: bool = False
@@ -118,7 +119,10 @@ def add_library(graph: Graph, options: Options) -> Path:
     compiler = os.environ.get("CC", "cc")
     sanitize = f"-g -fsanitize={shlex.quote(options.sanitize)}" if options.sanitize else ""
     flags = f"{C_FLAGS} {'-Werror' if options.strict else ''} {sanitize} {os.environ.get('CFLAGS', '')}"
-    tiers = {tier: instructions for tier, instructions in TIERS.items() if accepts(compiler, instructions)}
+    wanted = {"portable", *(options.tiers.split(",") if options.tiers else TIERS)}
+    if unknown := wanted - set(TIERS):
+        raise BuildError(f"{unknown.pop()!r} is not one of the CPU tiers {', '.join(TIERS)}")
+    tiers = {tier: uses for tier, uses in TIERS.items() if tier in wanted and accepts(compiler, uses)}
     objects = [
         graph.compile(source, compiler, f"{flags} -fvisibility=hidden -DTIER={tier} {instructions}", tier)
         for tier, instructions in tiers.items()
@@ -288,6 +292,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Options.folder, help="where to build")
     parser.add_argument("--strict", action="store_true", help="treat warnings as errors")
     parser.add_argument("--sanitize", metavar="LIST", help="for example address,undefined or thread")
+    parser.add_argument("--tiers", metavar="LIST", help="build only these CPU tiers, and portable")
     for vendor, targets in ALL_TARGETS.items():
         help_text = f"also build this GPU plug-in, for `native`, `all` (the default) or some of {','.join(targets)}"
         parser.add_argument(f"--{vendor}", nargs="?", const="all", metavar="TARGETS", help=help_text)

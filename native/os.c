@@ -18,6 +18,11 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
+/* AddressSanitizer does not watch mappings, so under it each ends in a poisoned margin. */
+__attribute__((weak)) void __asan_poison_memory_region(const volatile void *start, size_t size);
+__attribute__((weak)) void __asan_unpoison_memory_region(const volatile void *start, size_t size);
+static size_t margin(void) { return __asan_poison_memory_region ? 4096 : 0; }
+
 static size_t page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
 static size_t whole_pages(size_t size) {
@@ -25,7 +30,7 @@ static size_t whole_pages(size_t size) {
     return (size + page - (size > 0)) / page * page;
 }
 
-void *os_reserve(size_t size) {
+static char *map_aligned(size_t size) {
     size = whole_pages(size);
     size_t slack = size >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 0;
     char *start = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -38,8 +43,15 @@ void *os_reserve(size_t size) {
     return start + lead;
 }
 
+void *os_reserve(size_t size) {
+    char *memory = map_aligned(size + margin());
+    if (memory && margin()) __asan_poison_memory_region(memory + size, margin());
+    return memory;
+}
+
 void os_release(void *memory, size_t size) {
-    if (memory) munmap(memory, whole_pages(size));
+    if (memory && margin()) __asan_unpoison_memory_region((char *)memory + size, margin());
+    if (memory) munmap(memory, whole_pages(size + margin()));
 }
 
 void os_commit(void *memory, size_t size) { madvise(memory, size, MADV_POPULATE_WRITE); }

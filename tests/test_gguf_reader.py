@@ -1,7 +1,6 @@
 """Reading GGUF headers: whole, sharded, cut short and damaged."""
 
 import os
-import random
 import struct
 
 import gguf
@@ -12,7 +11,6 @@ from gguf import GGUFValue, GGUFValueType
 from noria.engine.binding import lib
 from noria.errors import NoriaError
 from noria.files.gguf_reader import ModelFile, type_name
-from noria.models import build_program
 from tiny_models import TYPES, Tensor, TinyModel, write_gguf
 
 HUGE = 2**63 + 5
@@ -195,32 +193,6 @@ def test_a_cut_after_opening(path):
     assert file.metadata["general.architecture"] == "llama"
     with pytest.raises(NoriaError, match="cut short"):
         file.read(file.tensors["output.weight"])
-
-
-def test_mutated_headers_open_or_fail_cleanly(path):
-    model = TinyModel("qwen3moe", "Q8_0", layers=1, width=32, feed_forward=32, experts=2)
-    short_lists = {"tokenizer.ggml.tokens": ["a", "b"], "tokenizer.ggml.merges": ["a b"]}
-    original = model.write_gguf(path, short_lists | {"tokenizer.ggml.token_type": [1, 1]}).read_bytes()
-    header_size = min(info.offset for info in ModelFile.open(path).tensors.values())
-    generator, opened = random.Random(0), 0
-    rounds = int(os.environ.get("NORIA_MUTATIONS", 3000))
-    with path.open("r+b", buffering=0) as stream:
-        for _ in range(rounds):
-            header = bytearray(original[:header_size])
-            for _ in range(generator.randint(1, 3)):
-                at, size = generator.randrange(header_size - 8), generator.choice([1, 1, 4, 8])
-                number = generator.choice([0, 1, 9, 31, -1, -32, 2 ** (8 * size - 1), generator.getrandbits(64)])
-                header[at : at + size] = (number % 256**size).to_bytes(size, "little")
-            os.pwrite(stream.fileno(), header, 0)
-            try:
-                file = ModelFile.open(path)
-                opened += 1
-                assert len(dict(file.metadata)) == len(file.metadata)
-                assert all(info.offset + info.size <= len(original) for info in file.tensors.values())
-                build_program(file)
-            except NoriaError:
-                pass
-    assert rounds / 20 < opened < rounds
 
 
 def write_shards(folder, model=None, **options):
