@@ -38,7 +38,7 @@ static double product_rate(const cpu_kernels *k, product p, const uint8_t *data,
         do {
             for (size_t bytes = 0; bytes < 1 << 20; bytes += task_bytes, done += (double)task_bytes) {
                 p.parts[0].weights.data = data + task++ % (size / task_bytes) * task_bytes;
-                k->multiply(&p, 0, TASK_ROWS, scratch, NULL);
+                k->multiply(&p, 0, TASK_ROWS, scratch, (const uint8_t *[2]){0});
             }
         } while ((seconds = os_seconds() - start) < ROUND_SECONDS);
         best = MAX(best, done / seconds);

@@ -105,9 +105,10 @@ typedef struct {
     size_t (*prepared_bytes)(uint32_t type, int32_t columns);
     /* Normalises one input row, and quantises it to suit weights of `type`. */
     void (*prepare)(uint32_t type, const float *input, int32_t columns, rms_norm norm, uint8_t *out);
-    /* `scratch` holds scratch_bytes. `next` is the weights that the caller expects to
-     * need afterwards, to be fetched meanwhile, or NULL. */
-    void (*multiply)(const product *p, int32_t first_row, int32_t end_row, uint8_t *scratch, const uint8_t *next);
+    /* `scratch` holds scratch_bytes. `next` has for each part the weights that the caller expects to need
+     * afterwards, to be fetched meanwhile, or NULL for the following rows. */
+    void (*multiply)(const product *p, int32_t first_row, int32_t end_row, uint8_t *scratch,
+                     const uint8_t *const next[2]);
     /* The size of one packed panel, or 0 if such a matrix cannot be packed. */
     size_t (*panel_bytes)(uint32_t type, int32_t columns);
     void (*pack)(const matrix *m, int32_t first_row, int32_t end_row, uint8_t *out);

@@ -99,9 +99,10 @@ static void product_task(void *context, int task, int member) {
     int32_t first_row = task / c->slices * c->task_rows, end_row = MIN(first_row + c->task_rows, height_of(p));
     product slice;
     if (c->slices > 1) slice = slice_of(*p, task % c->slices * c->slice_tokens, c->slice_tokens);
-    bool last = end_row == height_of(p) && index + 1 < job->count;
-    job->b->kernels->multiply(c->slices > 1 ? &slice : p, first_row, end_row, scratch_of(job->b, member),
-                              last ? p[1].parts[0].weights.data : NULL);
+    const uint8_t *next[2] = {0};
+    if (end_row == height_of(p) && index + 1 < job->count)
+        for (int i = 0; i < 2; i++) next[i] = p[1].parts[i].weights.data;
+    job->b->kernels->multiply(c->slices > 1 ? &slice : p, first_row, end_row, scratch_of(job->b, member), next);
 }
 
 noria_status run_products(backend *b, const product *products, int32_t count, noria_error *error) {
@@ -142,7 +143,8 @@ static void ordered_task(void *context, int task, int member) {
         const product *next = &job->products[(i + 1) % job->count];
         const uint8_t *ahead =
             next->parts[0].weights.data + (size_t)(i + 1 < job->count ? first_row : end_row) * stride_of(next);
-        job->b->kernels->multiply(&job->products[i], first_row, end_row, scratch_of(job->b, member), ahead);
+        job->b->kernels->multiply(&job->products[i], first_row, end_row, scratch_of(job->b, member),
+                                  (const uint8_t *[2]){ahead});
     }
 }
 

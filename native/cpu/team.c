@@ -13,6 +13,7 @@
 static const double SPIN_SECONDS = 300e-6;
 /* A full scan by every member would cost members squared; the leader alone looks everywhere. */
 enum { NEIGHBOURS_HELPED = 4 };
+enum { MOST_CLAIMED = 8 };
 
 /* A word that threads wait on: they spin briefly, then sleep. */
 typedef struct {
@@ -56,19 +57,26 @@ static void advance(beacon *b, uint32_t amount) {
     if (__atomic_load_n(&b->sleepers, __ATOMIC_SEQ_CST)) os_wake_all(&b->value);
 }
 
-static inline bool has_task(uint64_t share) { return (uint32_t)share < share >> 32; }
+/* Takes a quarter of what is left, so that claims are few and the last are small. The owner takes from the front and
+ * helpers from the back, which leaves each a run of neighbours. Returns how many tasks there are from `*first`. */
+static uint32_t claim(uint64_t *share, bool is_owner, uint32_t *first) {
+    for (uint64_t seen = __atomic_load_n(share, __ATOMIC_RELAXED);;) {
+        uint32_t next = (uint32_t)seen, end = (uint32_t)(seen >> 32), count = (end - next + 3) / 4;
+        if (!count) return 0;
+        if (count > MOST_CLAIMED) count = MOST_CLAIMED;
+        *first = is_owner ? next : end - count;
+        uint64_t left = is_owner ? seen + count : seen - ((uint64_t)count << 32);
+        if (__atomic_compare_exchange_n(share, &seen, left, true, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) return count;
+    }
+}
 
 /* A round cannot end while a claimed task is unreported, so `run` is safe to read after a claim. */
 static uint32_t work(team *t, int self, int shares) {
     uint32_t done = 0;
     for (int i = 0; i < shares; i++) {
         uint64_t *share = &t->members[(self + i) % t->size].share;
-        while (has_task(__atomic_load_n(share, __ATOMIC_RELAXED))) {
-            uint64_t claim = __atomic_fetch_add(share, 1, __ATOMIC_ACQUIRE);
-            if (!has_task(claim)) break;
-            t->run(t->context, (int)(uint32_t)claim, self);
-            done++;
-        }
+        for (uint32_t first, count; (count = claim(share, i == 0, &first)); done += count)
+            for (uint32_t task = first; task < first + count; task++) t->run(t->context, (int)task, self);
     }
     return done;
 }

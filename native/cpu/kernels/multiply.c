@@ -43,7 +43,18 @@ INLINE void find_inputs(const product *p, int part, int first_token, int count, 
     }
 }
 
-static void multiply_narrow(const product *p, int first_row, int end_row) {
+/* Memory latency times bandwidth, plus a block: a block is not read from front to back. */
+enum { FETCH_DISTANCE = 10 << 10 };
+
+/* What to fetch while a panel is read, with `left` bytes from its start until `next`. The file's layout is read across
+ * a whole panel, so there the distance is at least that. */
+INLINE const uint8_t *ahead_of(const panel *p, size_t left, const uint8_t *next) {
+    size_t bytes = LANES * p->row_bytes, distance = p->packed ? FETCH_DISTANCE : bytes;
+    if (!next || distance + bytes / 2 < left) return p->data + distance;
+    return next + (distance > left ? distance - left : 0);
+}
+
+static void multiply_narrow(const product *p, int first_row, int end_row, const uint8_t *const *next) {
     const uint8_t *inputs[2][NARROW_TOKENS];
     panel panels[2];
     for (int i = 0; i < parts_of(p); i++) {
@@ -55,6 +66,7 @@ static void multiply_narrow(const product *p, int first_row, int end_row) {
         token_sums sums[2][NARROW_TOKENS];
         for (int i = 0; i < parts_of(p); i++) {
             panels[i].rows = rows;
+            panels[i].ahead = ahead_of(&panels[i], (size_t)(end_row - row) * panels[i].row_bytes, next[i]);
             for (int token = 0; token < p->n_tokens; token += NARROW_TILE_TOKENS) TIERED(narrow_kernels)
             [p->parts[i].weights.type](&panels[i], inputs[i] + token, p->n_tokens - token, sums[i] + token);
             panels[i].data += LANES * panels[i].row_bytes;
@@ -83,7 +95,7 @@ static void unpack_slab(strip *s, int first_column, int end_column, vu32 *out) {
 
 /* `scratch` holds the inputs of `tokens` tokens from `first_token`. */
 static void multiply_strip(const product *p, int first_token, int tokens, int first_row, int rows,
-                           strip_scratch *scratch, const uint8_t *next) {
+                           strip_scratch *scratch, const uint8_t *const *next) {
     const int columns = p->parts[0].weights.columns, tiles = CEIL_DIV(tokens, TILE_TOKENS);
     strip strips[2];
     for (int i = 0; i < parts_of(p); i++) {
@@ -94,8 +106,8 @@ static void multiply_strip(const product *p, int first_token, int tokens, int fi
         for (int j = 0; j < TILE_PANELS; j++)
             s->panels[j] = panel_of(m, first_row + (j * LANES < rows ? j * LANES : 0));
         int strip_bytes = STRIP_ROWS * (int)s->panels[0].row_bytes, spans = CEIL_DIV(columns, SPAN_VALUES);
-        s->slab.ahead =
-            (lookahead){next && !i ? next : s->panels[0].data + strip_bytes, CEIL_DIV(strip_bytes, tiles * spans)};
+        s->slab.ahead = (lookahead){next && next[i] ? next[i] : s->panels[0].data + strip_bytes,
+                                    CEIL_DIV(strip_bytes, tiles * spans)};
     }
     for (int column = 0; column < columns; column += SLAB_COLUMNS) {
         int end_column = MIN(columns, column + SLAB_COLUMNS);
@@ -114,8 +126,9 @@ static void multiply_strip(const product *p, int first_token, int tokens, int fi
     }
 }
 
-void TIERED(multiply)(const product *p, int32_t first_row, int32_t end_row, uint8_t *memory, const uint8_t *next) {
-    if (p->n_tokens <= NARROW_TOKENS) return multiply_narrow(p, first_row, end_row);
+void TIERED(multiply)(const product *p, int32_t first_row, int32_t end_row, uint8_t *memory,
+                      const uint8_t *const next[2]) {
+    if (p->n_tokens <= NARROW_TOKENS) return multiply_narrow(p, first_row, end_row, next);
     strip_scratch *scratch = (strip_scratch *)memory;
     for (int token = 0; token < p->n_tokens; token += STRIP_TOKENS) {
         int tokens = MIN(STRIP_TOKENS, p->n_tokens - token);

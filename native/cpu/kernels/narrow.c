@@ -1,14 +1,9 @@
 /* Narrow tiles. They are bound by memory, so the work is to keep it busy. */
 #include "dot.h"
 
-/* Memory latency times bandwidth, plus a block: a block is not read from front to back. */
-enum { FETCH_DISTANCE = 10 << 10 };
-
 INLINE void narrow_tile(uint32_t type, int tokens, const panel *p, const uint8_t *const *rows, token_sums *out) {
     const format f = format_of(type);
-    /* The file's layout is read across a whole panel, so the next panel is fetched instead. */
-    lookahead ahead = {p->packed ? p->data + FETCH_DISTANCE : next_panel(p), 0};
-    tile_block tile = {type, false, tokens, NULL, ahead};
+    tile_block tile = {type, false, tokens, NULL, {p->ahead, 0}};
     _Alignas(VECTOR_BYTES) uint8_t buffer[MAX_CHUNK_BYTES];
     const uint8_t *inputs[MAX_TILE_TOKENS];
     const int spacing = block_spacing(f, p);

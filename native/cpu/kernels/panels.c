@@ -63,7 +63,7 @@ static __attribute__((noinline)) void pack_edge(uint32_t type, const panel *p, s
 
 void TIERED(pack_chunk)(uint32_t type, const panel *p, size_t offset, int blocks, uint8_t *out, int spacing) {
     if (p->rows == LANES && offset + (size_t)(blocks * format_of(type).bytes) <= p->row_bytes)
-        pack_blocks(type, p->data + offset, p->row_bytes, blocks, next_panel(p) + LANES * offset, out, spacing);
+        pack_blocks(type, p->data + offset, p->row_bytes, blocks, p->ahead + LANES * offset, out, spacing);
     else
         pack_edge(type, p, offset, blocks, out, spacing);
 }

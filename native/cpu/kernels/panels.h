@@ -8,7 +8,7 @@
 enum { CHUNK_COLUMNS = 256, MAX_CHUNK_BYTES = CHUNK_COLUMNS * VECTOR_BYTES, CACHE_LINE = 64 };
 
 typedef struct {
-    const uint8_t *data;
+    const uint8_t *data, *ahead; /* as many bytes as the panel has are fetched from `ahead` while it is read */
     size_t row_bytes;
     int columns, rows; /* the last panel may be short */
     bool packed;
@@ -16,11 +16,9 @@ typedef struct {
 
 INLINE panel panel_of(const matrix *m, int first_row) {
     size_t stride = row_bytes(m->type, m->columns);
-    return (panel){m->data + (size_t)first_row * stride, stride, m->columns, MIN(LANES, m->rows - first_row),
-                   m->packed};
+    const uint8_t *data = m->data + (size_t)first_row * stride;
+    return (panel){data, data + LANES * stride, stride, m->columns, MIN(LANES, m->rows - first_row), m->packed};
 }
-
-INLINE const uint8_t *next_panel(const panel *p) { return p->data + LANES * p->row_bytes; }
 
 /* Packs some blocks of a file-layout panel, from `offset` in each row, `spacing` bytes apart.
  * Missing rows and columns read as zero. */
