@@ -1,4 +1,4 @@
-/* Times one thread's matrix products, from memory, beside a plain read of the same bytes.
+/* Times one thread's matrix products, from memory. `memory_rate 1` gives their limit.
  *
  *     cc -O2 -Inative scripts/kernel_bench.c .build/lib/libnoria.so -o .build/kernel_bench
  *     LD_LIBRARY_PATH=.build/lib .build/kernel_bench Q4_K,Q8_0 1,4,512 [COLUMNS [MEGABYTES]]
@@ -14,19 +14,6 @@
 
 enum { ROUNDS = 5, TASK_ROWS = 256 };
 static const double ROUND_SECONDS = 0.015;
-
-static double read_rate(const uint8_t *data, size_t size) {
-    double best = 0;
-    for (int round = 0; round < ROUNDS; round++) {
-        double start = os_seconds();
-        for (size_t i = 0; i < size; i += 64) {
-            __builtin_prefetch(data + i + 8192);
-            (void)*(const volatile uint8_t *)(data + i);
-        }
-        best = MAX(best, (double)size / (os_seconds() - start));
-    }
-    return best;
-}
 
 /* Bytes of weights a second. Each round goes on where the last one stopped, so that no cache helps. */
 static double product_rate(const cpu_kernels *k, product p, const uint8_t *data, size_t size) {
@@ -84,7 +71,6 @@ int main(int count, char **arguments) {
     /* These bytes make ordinary numbers wherever a type keeps a scale. */
     uint8_t *data = os_reserve(size);
     for (size_t i = 0; i < size; i++) data[i] = (uint8_t)(0x30 + i % 11);
-    printf("plain read %.1f GB/s\n", read_rate(data, size) / 1e9);
     for (char *name = strtok(arguments[1], ","); name; name = strtok(NULL, ",")) {
         uint32_t type = 0;
         while (type < 256 && !(noria_type_supported(type) && !strcmp(noria_type_name(type), name))) type++;

@@ -6,6 +6,7 @@
 Every command gets `-m FILE -t N -p LIST -n LIST -r N -o json`, and `-d N` where the depth is not 0. It must print a
 JSON list of objects with `n_prompt`, `n_gen` and `samples_ts`. A run's first sample is dropped, since some peers warm
 up on one token and would pay for touching their buffers. Each test is scored against the peer whose median is best.
+With `--memory-rate`, scripts/memory_rate.c runs after each of our runs, and the table gives the share that we read.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import subprocess
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 CONFIDENCE = 0.95
 
@@ -48,6 +50,12 @@ class Result:
     low: float
     high: float
     confidence: float
+    memory_shares: list[float]
+
+
+class Speed(NamedTuple):
+    tokens: float  # a second
+    gigabytes: float  # the same; 0 from a peer
 
 
 def median_interval(values: list[float]) -> tuple[float, float, float]:
@@ -63,7 +71,7 @@ def median_interval(values: list[float]) -> tuple[float, float, float]:
     return ordered[skipped], ordered[-1 - skipped], confidence(skipped)
 
 
-def measure(command: str, trials: list[Trial], threads: int, repetitions: int) -> list[float]:
+def measure(command: str, trials: list[Trial], threads: int, repetitions: int) -> list[Speed]:
     """The rate of each trial, from one run. They share their model and depth."""
     prompts = ",".join(str(trial.n_prompt) for trial in trials if trial.n_prompt) or 0
     replies = ",".join(str(trial.n_gen) for trial in trials if trial.n_gen) or 0
@@ -78,30 +86,39 @@ def measure(command: str, trials: list[Trial], threads: int, repetitions: int) -
     start = next((index for index, line in enumerate(lines) if line.startswith("[")), 0)  # some peers log to stdout
     try:
         rows, _ = json.JSONDecoder().raw_decode("\n".join(lines[start:]))
-        rates = {(row["n_prompt"], row["n_gen"]): statistics.fmean(row["samples_ts"][1:]) for row in rows}
-        return [rates[trial.n_prompt, trial.n_gen] for trial in trials]
+        speeds = {}
+        for row in rows:
+            rate = statistics.fmean(row["samples_ts"][1:])
+            each_token = row.get("gb_per_second", 0) / statistics.harmonic_mean(row["samples_ts"])
+            speeds[row["n_prompt"], row["n_gen"]] = Speed(rate, rate * each_token)
+        return [speeds[trial.n_prompt, trial.n_gen] for trial in trials]
     except (ValueError, KeyError, TypeError):
         raise RaceError(f"{shlex.join(arguments)} did not print a result for each test:\n{done.stdout}") from None
 
 
-def score(peers: list[str], ours: list[float], theirs: list[list[float]]) -> Result:
+def score(peers: list[str], ours: list[float], theirs: list[list[float]], memory_shares: list[float]) -> Result:
     peer, best = max(zip(peers, theirs, strict=True), key=lambda entry: statistics.median(entry[1]))
     ratios = [our / their for our, their in zip(ours, best, strict=True)]
-    return Result(peer, ours, best, statistics.median(ratios), *median_interval(ratios))
+    return Result(peer, ours, best, statistics.median(ratios), *median_interval(ratios), memory_shares)
 
 
 def race(trials: list[Trial], options: argparse.Namespace) -> list[Result]:
     commands: list[str] = [options.noria, *options.peer]
     rates: list[list[list[float]]] = [[[] for _ in commands] for _ in trials]  # by trial, command and round
+    shares: list[list[float]] = [[] for _ in trials]
     for round_index in range(options.rounds):
         # Every other round runs backwards, so that a steady drift favours nobody.
         for index in range(len(commands))[:: -1 if round_index % 2 else 1]:
             measured = measure(commands[index], trials, options.threads, options.repetitions)
-            for by_command, rate in zip(rates, measured, strict=True):
-                by_command[index].append(rate)
+            for by_command, speed in zip(rates, measured, strict=True):
+                by_command[index].append(speed.tokens)
+            if index == 0 and options.memory_rate:
+                limit = float(subprocess.check_output([options.memory_rate, str(options.threads)]))
+                for own, speed in zip(shares, measured, strict=True):
+                    own.append(speed.gigabytes / limit)
         for trial, by_command in zip(trials, rates, strict=True):
             print(f"{trial} round {round_index + 1}:", *(f"{each[-1]:.2f}" for each in by_command), file=sys.stderr)
-    return [score(options.peer, ours, theirs) for ours, *theirs in rates]
+    return [score(options.peer, ours, theirs, own) for (ours, *theirs), own in zip(rates, shares, strict=True)]
 
 
 def table_row(trial: Trial, result: Result) -> str:
@@ -112,6 +129,7 @@ def table_row(trial: Trial, result: Result) -> str:
         f"{statistics.median(result.peer_ts):.1f}",
         f"{result.ratio:.2f}",
         f"{result.low:.2f} to {result.high:.2f} ({result.confidence:.0%})",
+        f"{statistics.median(result.memory_shares):.0%}" if result.memory_shares and trial.n_gen else "",
         result.peer,
     ]
     return f"| {' | '.join(cells)} |"
@@ -134,6 +152,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-d", "--n-depth", type=counts, default=[0], help="a comma list")
     parser.add_argument("-r", "--repetitions", type=int, default=1, help="timed, within each run (default: 1)")
     parser.add_argument("--rounds", type=int, default=6, help="pairs for each test (default: 6)")
+    parser.add_argument("--memory-rate", metavar="PROGRAM", help="scripts/memory_rate.c, compiled")
     parser.add_argument("--json", action="store_true", help="print one object for each test, with every sample")
     options = parser.parse_args()
     if min(options.rounds, options.repetitions) < 1:
@@ -147,7 +166,7 @@ def main() -> None:
     options = parse_arguments()
     shapes = [(n, 0) for n in options.n_prompt if n] + [(0, n) for n in options.n_gen if n]
     if not options.json:
-        print("| Model | Test | Noria t/s | Peer t/s | Ratio | Interval | Best peer |\n" + "|---" * 7 + "|")
+        print("| Model | Test | Noria t/s | Peer t/s | Ratio | Interval | Of memory | Best peer |\n" + "|---" * 8 + "|")
     for model, depth in itertools.product(options.model, options.n_depth):
         trials = [Trial(model, n_prompt, n_gen, depth) for n_prompt, n_gen in shapes]
         try:

@@ -2,11 +2,12 @@
 """Time the `noria` command as a whole process, with a warm page cache.
 
     scripts/startup_bench.py start  -m FILE [--peer 'llama-cli -no-cnv']   --help, the first token, peak memory
+    scripts/startup_bench.py whole  -m FILE --peer 'llama-cli -c 512'      200 tokens in and 100 out, without a template
     scripts/startup_bench.py decode -m FILE                                `noria -p` against `noria bench`
     scripts/startup_bench.py resume -m FILE                                a long prompt, computed and restored
 
-Commands alternate, and each figure is a median. The peer gets `-m FILE -t N -n 1 -p TEXT`, where TEXT is the prompt
-as the chat template renders it. Other options, such as `--repack on`, are passed on to every command.
+Commands alternate, and each figure is a median. The peer gets `-m FILE -t N -n N -p TEXT`; for `start`, TEXT is the
+prompt as the chat template renders it. Other options, such as `--repack on`, are passed on to every command.
 """
 
 import argparse
@@ -74,8 +75,24 @@ def start(model: list[str], options: argparse.Namespace) -> None:
         commands[peer] = [*shlex.split(peer), *model, "-n", "1", "-p", rendered_question(options.model)]
     print(f"the file has {Path(options.model).stat().st_size / 1e6:.0f} MB")
     for name, runs in alternate(commands, options.rounds).items():
-        first, whole, peak = map(statistics.median, zip(*(each[:3] for each in runs), strict=True))
-        print(f"{name}: first byte {first:.3f} s, exit {whole:.3f} s, peak memory {peak / 1e6:.0f} MB")
+        first, end, peak = map(statistics.median, zip(*(each[:3] for each in runs), strict=True))
+        print(f"{name}: first byte {first:.3f} s, exit {end:.3f} s, peak memory {peak / 1e6:.0f} MB")
+
+
+def words(count: int) -> str:
+    return " ".join(random.Random(0).choices(STORY.lower().split()[:5], k=count))  # a token each
+
+
+def whole(model: list[str], options: argparse.Namespace) -> None:
+    job = [*model, "-p", words(200), "-n", str(options.tokens or 100), "--ignore-eos", "-s", "1"]
+    commands = {"noria": [*NORIA, "--raw", *job]} | {peer: [*shlex.split(peer), *job] for peer in options.peer}
+    runs = alternate(commands, options.rounds)
+    for name, theirs in runs.items():
+        ratios = sorted(their.whole / our.whole for their, our in zip(theirs, runs["noria"], strict=True))
+        seconds = statistics.median(each.whole for each in theirs)
+        print(
+            f"{name}: {seconds:.2f} s, {statistics.median(ratios):.2f} times ours ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        )
 
 
 def decode(model: list[str], options: argparse.Namespace) -> None:
@@ -92,9 +109,20 @@ def decode(model: list[str], options: argparse.Namespace) -> None:
 
 
 def resume(model: list[str], options: argparse.Namespace) -> None:
-    words = random.Random(0).choices(STORY.lower().split()[:5], k=options.tokens or 4000)  # a token each
     with tempfile.TemporaryDirectory() as folder:
-        command = [*NORIA, *model, "-p", " ".join(words), "-n", "8", "-s", "1", "--json", "--logprobs", "0"]
+        command = [
+            *NORIA,
+            *model,
+            "-p",
+            words(options.tokens or 4000),
+            "-n",
+            "8",
+            "-s",
+            "1",
+            "--json",
+            "--logprobs",
+            "0",
+        ]
         command += ["--prompt-cache", f"{folder}/prompt.state"]
         cold, *warm = (run(command) for _ in range(options.rounds + 1))
     if any(json.loads(each.output)["logprobs"] != json.loads(cold.output)["logprobs"] for each in warm):
@@ -106,7 +134,7 @@ def resume(model: list[str], options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tests = {"start": start, "decode": decode, "resume": resume}
+    tests = {"start": start, "whole": whole, "decode": decode, "resume": resume}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("test", choices=tests)
     parser.add_argument("-m", "--model", required=True, help="a GGUF file")
