@@ -117,7 +117,7 @@ def accepts(compiler: str, flags: str) -> bool:
 
 def add_library(graph: Graph, options: Options) -> Path:
     compiler = os.environ.get("CC", "cc")
-    sanitize = f"-g -fsanitize={shlex.quote(options.sanitize)}" if options.sanitize else ""
+    sanitize = f"-g -DSANITIZED -fsanitize={shlex.quote(options.sanitize)}" if options.sanitize else ""
     flags = f"{C_FLAGS} {'-Werror' if options.strict else ''} {sanitize} {os.environ.get('CFLAGS', '')}"
     wanted = {"portable", *(options.tiers.split(",") if options.tiers else TIERS)}
     if unknown := wanted - set(TIERS):

@@ -8,8 +8,12 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED_FOR _Pragma("GCC unroll 64") for
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
+#ifdef SANITIZED /* the checks in unrolled kernels take many minutes to compile */
+#define UNROLLED_FOR ROLLED_FOR
+#else
+#define UNROLLED_FOR _Pragma("GCC unroll 64") for
+#endif
 
 #if defined(__AVX512VNNI__)
 #define LANES 16
