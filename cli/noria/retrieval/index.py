@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import pairwise
@@ -17,6 +18,7 @@ with needing_extra("context"):
 
 WRITER_BYTES = 64 << 20
 MOST_HITS = 200
+NEAR_WORDS = 16
 MOST_QUESTION_CHARACTERS = 2000  # of each end of a long message
 
 # Scripts without spaces go by single characters, whose pairs the question then looks for.
@@ -27,7 +29,7 @@ _LOOKS_LIKE_CODE = re.compile(r"_|[a-z][A-Z]|[A-Z]{2}[a-z]|[A-Za-z]\d|\d[A-Za-z]
 _SMALL_WORDS = """a about an and any are as at be by can could did do does explain for from give has have how i in is it
 its me my of on or please s say should show tell that the their there these this to us was we were what when where which
 who whom whose why will with would you your"""
-_WEIGHTS = {"words": 1.0, "pair": 0.5, "names": 1.0, "defined": 0.5, "defined as code": 3.0, "title": 0.5}
+_WEIGHTS = {"words": 1.0, "pair": 0.5, "names": 1.0, "defined": 0.5, "defined as code": 3.0, "title": 0.5, "near": 2.0}
 _DEFINITION_KINDS = re.compile(r"\b(?:function|method|class|def|struct|macro|constant|type)\s+(?:\w+\.)*(\w+)", re.I)
 _QUOTED_OR_CALLED = re.compile(r"`(?:\w+\.)*(\w+)|(\w+)\(|\w\.(\w+)")
 
@@ -130,22 +132,40 @@ class TextIndex:
                 weights.setdefault(("defined", name.lower()), _WEIGHTS["defined"])
         return weights
 
+    def _rarity(self, field: str, term: str) -> float:
+        searcher = self._index.searcher()
+        return math.log(1 + searcher.num_docs / (searcher.doc_freq(field, term) + 0.5))
+
+    def _query(self, field: str, *terms: str) -> Query:
+        if len(terms) > 1:
+            return Query.phrase_query(self._schema, field, list(terms))
+        query = Query.term_query(self._schema, field, terms[0], "freq")
+        # Most chunks define nothing, so BM25 would take any that does for a long one.
+        return Query.const_score_query(query, self._rarity(field, terms[0])) if field == "defined" else query
+
+    def _nearness(self, text: str, values: Mapping[str, float]) -> float:
+        """The most that the question's words add up to within a sentence's length."""
+        found = [(at, word) for at, word in enumerate(self._words.analyze(_split(text))) if word in values]
+        windows = (
+            {word for at, word in found[index : index + NEAR_WORDS] if at < start + NEAR_WORDS}
+            for index, (start, _) in enumerate(found)
+        )
+        return max((math.fsum(values[word] for word in window) for window in windows), default=0.0)
+
     def search(self, questions: Mapping[str, float]) -> list[tuple[float, Place]]:
         """The best chunks for some weighted questions, with their scores, best first."""
-        searcher, clauses = self._index.searcher(), []
+        weights: dict[tuple[str, ...], float] = defaultdict(float)
         for question, share in questions.items():
-            for (field, *terms), weight in self._clauses(question).items():
-                if len(terms) > 1:
-                    query = Query.phrase_query(self._schema, field, list(terms))
-                else:
-                    query = Query.term_query(self._schema, field, terms[0], "freq")
-                if field == "defined":  # most chunks define nothing, so BM25 would take any that does for a long one
-                    rarity = math.log(1 + searcher.num_docs / (searcher.doc_freq(field, terms[0]) + 0.5))
-                    query = Query.const_score_query(query, rarity)
-                clauses.append((Occur.Should, Query.boost_query(query, share * weight)))
-        hits = searcher.search(Query.boolean_query(clauses), MOST_HITS, count=False).hits
-        documents = ((score, searcher.doc(address)) for score, address in hits)
-        found = [(score, Place(document["source"][0], document["number"][0])) for score, document in documents]
+            for clause, weight in self._clauses(question).items():
+                weights[clause] += share * weight
+        clauses = [(Occur.Should, Query.boost_query(self._query(*key), weight)) for key, weight in weights.items()]
+        words = {key[1]: weight for key, weight in weights.items() if key[0] == "words" and len(key) == 2}
+        values = {word: _WEIGHTS["near"] * weight * self._rarity("words", word) for word, weight in words.items()}
+        searcher, found = self._index.searcher(), []
+        for score, address in searcher.search(Query.boolean_query(clauses), MOST_HITS, count=False).hits:
+            document = searcher.doc(address)
+            score += self._nearness(document["text"][0].decode(), values)
+            found.append((score, Place(document["source"][0], document["number"][0])))
         return sorted(found, key=lambda hit: (-hit[0], hit[1]))
 
     def chunk(self, place: Place) -> Chunk | None:
