@@ -36,7 +36,7 @@ def results(text):
 
 def test_results_come_in_order_and_equal_the_command_lines(noria, model):
     common = ["-m", model, "-s", 5, "-n", 20, "--logprobs", 1, "-sys", "Be brief."]
-    lines = [{"prompt": "Hello", "max_tokens": 200, "id": "long"}, {"prompt": "Hello", "n": 2}]
+    lines = [{"prompt": "Hello", "max_tokens": 200, "id": "long"}, {"url": "/", "body": {"prompt": "Hello", "n": 2}}]
     lines += [{"messages": [{"role": "user", "content": "Hello"}], "seed": 6.0, "temprature": 0}] * 40
     done = noria("batch", "-", "-np", 4, *common, input=jsonl(*lines))
     first, second, *rest = rows = results(done.stdout)
@@ -57,7 +57,7 @@ def test_bad_lines_are_reported_while_the_rest_go_on(noria, model, tmp_path, end
     done = noria.run("batch", path, "-m", model, "-n", 4, "-s", 1)
     first, *bad, last = results(done.stdout)
     assert (first["line"], last["line"], first["token_ids"]) == (1, 10, last["token_ids"])
-    causes = {4: "JSON", 5: "object", 6: "prompt", 7: "JSON", 8: "top_p", 9: "512"}
+    causes = {4: "JSON", 5: "object", 6: "prompt", 7: "UTF-8", 8: "top_p", 9: "512"}
     assert [row["line"] for row in bad] == list(causes) and all(causes[row["line"]] in row["error"] for row in bad)
     assert bad[4]["id"] == 8 and done.returncode == 1 and "6 of 8 lines failed" in done.stderr
 

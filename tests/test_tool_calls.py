@@ -6,13 +6,14 @@ import random
 import jsonschema
 import pytest
 
-from noria.commands.serving.messages import one_call_a_turn
+from noria.commands.serving.tool_chat import ToolChat, one_call_a_turn
 from noria.engine.generation import Request
 from noria.engine.sampling import SamplingOptions
 from noria.text.constraint import Grammar, Guide
 from noria.text.message import MessageParts
 from noria.text.reasoning import ReasoningSplitter
 from noria.text.sandbox import SandboxedTemplate
+from noria.text.template import ChatTemplate
 from noria.text.tool_calls import ToolCall
 from noria.text.tool_formats import FORMATS, find_format
 from noria.text.tool_grammar import calls_grammar, text_grammar
@@ -79,6 +80,7 @@ SAMPLES = [
     ("Granite 3", f'<|tool_call|>[{{"name": "weather", "arguments": {ARGUMENTS}}}]'),
     ("Mistral Nemo", f'[TOOL_CALLS][{{"name": "weather", "arguments": {ARGUMENTS}, "id": "abcdefghi"}}]'),
     ("Mistral 3", f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}"),
+    ("Mistral 3", f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{ARGUMENTS}"),
     ("Llama 3", f'{{"name": "weather", "parameters": {ARGUMENTS}}}'),
 ]
 
@@ -144,6 +146,24 @@ def test_a_turn_of_several_calls_is_split_for_templates_that_show_one():
     turn = {"role": "assistant", "content": "", "tool_calls": [{"id": "a"}, {"id": "b"}]}
     split = one_call_a_turn([turn, *results])
     assert [m.get("tool_calls") or m["content"] for m in split] == [[{"id": "a"}], "a", [{"id": "b"}], "b"]
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}",
+        "{% for c in m.tool_calls %}{{ '' + c.function.arguments }}{% endfor %}",
+        "{% for c in m.tool_calls %}{{ c.function.arguments }}{% endfor %}",
+        "{% if m.content is none %}{% for c in m.tool_calls %}{{ c.function.arguments }}{% endfor %}{% endif %}",
+        "",
+    ],
+)
+def test_earlier_calls_reach_the_model_whatever_shape_its_template_expects(tiny_gguf, calls):
+    source = "{% for m in messages %}{{ m.content or '' }}" + calls + "{% endfor %}"
+    template = ChatTemplate(source, Model(tiny_gguf("llama", "Q8_0")).tokenizer)
+    turn = {"role": "assistant", "content": "Wait.", "tool_calls": [{"id": "a", "function": CALL._asdict()}]}
+    text = template.render(ToolChat(template, FORMS["Hermes"]).fitted([turn], []))
+    assert text.startswith("Wait.") and text.count(ARGUMENTS) == 1
 
 
 SPECIAL = """<tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value> ｜DSML｜ <｜tool▁calls▁begin｜>

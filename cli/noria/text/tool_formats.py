@@ -32,7 +32,8 @@ class ToolFormat:
     def tags(self) -> str:
         """Holds the name of every special token that the calls use."""
         quotes = BRACED_QUOTE if self.arguments is Arguments.BRACED else ""
-        return " ".join((*self.triggers, self.call, self.opening, self.closing, self.pair, quotes))
+        stray = self.head.replace("\\", "")
+        return " ".join((*self.triggers, self.call, self.opening, self.closing, self.pair, stray, quotes))
 
 
 BRACED_QUOTE = '<|"|>'
@@ -115,7 +116,13 @@ FORMATS = (
         "Gemma 4", ("<|tool_call>",), ("<|tool_call>",), "<|tool_call>call:NAMEARGUMENTS<tool_call|>", Arguments.BRACED
     ),
     _listed("Granite 3", "<|tool_call|>"),
-    ToolFormat("Mistral 3", ("[TOOL_CALLS]", "[ARGS]"), ("[TOOL_CALLS]",), "[TOOL_CALLS]NAME[ARGS]ARGUMENTS"),
+    ToolFormat(
+        "Mistral 3",
+        ("[TOOL_CALLS]", "[ARGS]"),
+        ("[TOOL_CALLS]",),
+        "[TOOL_CALLS]NAME[ARGS]ARGUMENTS",
+        head=r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*",
+    ),
     _listed("Mistral Nemo", "[TOOL_CALLS]"),
     ToolFormat(
         "Llama 3",

@@ -137,9 +137,11 @@ class Ask(SamplingFields):
 
 def read_object(data: bytes) -> dict[str, Any]:
     try:
-        value = from_json(data, allow_inf_nan=False)
+        value = from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
+    except UnicodeDecodeError as problem:
+        raise BadRequest(None, f"not valid UTF-8 at byte {problem.start}") from None
     except ValueError as problem:
-        raise BadRequest(None, f"not valid JSON: {problem}") from None
+        raise BadRequest(None, f"not valid JSON: {problem}".replace(" at line 1 column ", " at column ")) from None
     if not isinstance(value, dict):
         raise BadRequest(None, "expected a JSON object")
     return value

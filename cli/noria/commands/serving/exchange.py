@@ -75,15 +75,16 @@ class Exchange:
         self._seats += count
 
     async def _body(self, request: Request) -> bytes:
-        limit, body = self._desk.max_body, bytearray()
-        too_large = Refusal(413, f"the body is larger than the limit of {limit} bytes (--max-body)", "body_too_large")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
+        body = bytearray()
+        self._check_size(int(request.headers.get("content-length", 0)))
         async for part in request.stream():
             body += part
-            if len(body) > limit:
-                raise too_large
+            self._check_size(len(body))
         return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._desk.max_body):
+            raise Refusal(413, f"the body is larger than the limit of {limit} bytes (--max-body)", "body_too_large")
 
     async def _read(self, request: Request) -> Order:
         loop = asyncio.get_running_loop()

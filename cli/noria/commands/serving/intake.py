@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from noria.commands.run_options import LengthOptions
 from noria.commands.serving import messages as chat
 from noria.commands.serving.asks import MAX_CHOICES, Ask, BadRequest, SamplingFields, Tool
-from noria.engine.conversation import Conversation, Prompter
+from noria.commands.serving.tool_chat import ToolChat
+from noria.engine.conversation import Prompter
 from noria.engine.drafting import Drafter, LookupOptions
 from noria.engine.generation import Request, check_prompt
 from noria.engine.sampling import SamplingOptions
@@ -56,6 +57,8 @@ class Intake:
     def __post_init__(self) -> None:
         self._source = self.prompter.template.source if self.prompter.template else ""
         self._format = find_format(self._source)
+        template = self.prompter.template
+        self._tool_chat = ToolChat(template, self._format) if template and self._format else None
         self._program = self.service.engine.runtime.program
         self._noticed: set[str] = set()
         # A fault in the defaults is better told once, at the start, than to every request.
@@ -108,7 +111,7 @@ class Intake:
                 self.prompter.refuse_huge(each)
                 each = self.prompter.tokenizer.encode(each)
             elif isinstance(each, str):
-                each = self._chat(Conversation(None, [[{"role": "user", "content": each}]]).messages(), ask)
+                each = self._chat([{"role": "user", "content": each}], ask)
             prompts.append(each)
         return prompts
 
@@ -129,21 +132,12 @@ class Intake:
         if switches := [variables[name] for name in ("enable_thinking", "thinking") if name in variables]:
             reasoning = "on" if switches[0] else "off"
         template = self.prompter.template.varied(variables, reasoning)
-        if self._format and self._format.separator is None:
-            messages = chat.one_call_a_turn(messages)
-        if self._format and tools and not self._shows_tools:
-            messages = chat.with_tools_described(messages, tools, self._format)
+        if self._tool_chat:
+            messages = self._tool_chat.fitted(messages, tools)
         try:
             return template.encode(messages, tools or None)
         except TemplateRefusal as refusal:
             raise BadRequest("messages", f"the chat template refuses them: {refusal.cause}") from None
-
-    @cached_property
-    def _shows_tools(self) -> bool:
-        assert self.prompter.template
-        probe = Tool.model_validate({"type": "function", "function": {"name": "noria_probe"}})
-        text = self.prompter.template.render([{"role": "user", "content": "Hello"}], [chat.template_tool(probe)])
-        return probe.function.name in text
 
     def _replies(
         self,

@@ -7,7 +7,6 @@ from typing import Any
 
 from noria.commands.serving.asks import BadRequest, Call, Message, Tool, read_object
 from noria.text.tool_calls import ToolCall
-from noria.text.tool_formats import ToolFormat
 
 _ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other
 
@@ -34,37 +33,10 @@ def template_message(message: Message, index: int) -> dict[str, Any]:
     return result
 
 
-def one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For templates that show only a message's first call: each call, then its result."""
-    results = {m["tool_call_id"]: m for m in messages if m["role"] == "tool" and m.get("tool_call_id")}
-    ordered, moved = [], set()
-    for message in messages:
-        if len(calls := message.get("tool_calls", ())) < 2:
-            ordered += [] if id(message) in moved else [message]
-            continue
-        for at, call in enumerate(calls):
-            ordered.append(({"role": "assistant", "content": ""} if at else message) | {"tool_calls": [call]})
-            if result := results.get(call["id"]):
-                ordered.append(result)
-                moved.add(id(result))
-    return ordered
-
-
 def template_tool(tool: Tool) -> dict[str, Any]:
     name, description, parameters = tool.function.name, tool.function.description, tool.function.parameters
     parameters = parameters or {"type": "object", "properties": {}}
     return {"type": "function", "function": {"name": name, "description": description or "", "parameters": parameters}}
-
-
-def with_tools_described(
-    messages: list[dict[str, Any]], tools: list[dict[str, Any]], form: ToolFormat
-) -> list[dict[str, Any]]:
-    """For templates that write calls but leave the list of tools to the system message, as DeepSeek V3's do."""
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    text = f"You can call these functions:\n{listed}\n\nTo call one, write:\n{form.opening}{form.call}{form.closing}"
-    if messages[0]["role"] != "system":
-        return [{"role": "system", "content": text}, *messages]
-    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
 
 
 def api_call(call: ToolCall) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Loads a model for many requests, from the options that `noria batch` and `noria serve` share."""
 
+import gc
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from noria.engine.prefixes import PrefixTree
 
 DEFAULT_SPILL_BYTES = 8 << 30
+GC_THRESHOLD = 2000
 
 
 @dataclass
@@ -88,6 +90,9 @@ def started(options: ServiceOptions, console: Console) -> "Iterator[Intake]":
     )
     engine, (prompter, _) = opening.load(blueprint, console, lambda: setup.prepare(blueprint, system, None))
     service = Service(engine, prompter.tokenizer, prefixes := _prefix_tree(engine, sharing, console))
+    # Start-up put off collecting cycles, which over many requests would add up.
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
     yield Intake(service, prompter, console.notice, system, sampling, options.length, lookup, schema)
     if sharing.spill is not None:
         console.status(f"spilling the cached prefixes to {sharing.spill}")
