@@ -39,6 +39,7 @@ from noria.text.tokenizer import Tokenizer
 
 NORIA = [sys.executable, "-m", "noria"]
 STORY = "Once upon a time, a lighthouse keeper"
+SAME_STEP_SECONDS = 0.002
 Json = dict[str, Any]
 
 
@@ -64,15 +65,15 @@ class Server:
         return events
 
     def decode_rate(self, bodies: list[Json]) -> float:
-        """All tokens a second, in the time when every request is past its prompt and none has ended."""
+        """All tokens a second, from when the last request has its first one."""
 
         async def together() -> list[list[tuple[float, bytes]]]:
             return await asyncio.gather(*(self.stream(body | {"ignore_eos": True}) for body in bodies))
 
         times = [[at for at, _ in events] for events in asyncio.run(together())]
-        last = max(times, key=lambda each: each[0])
-        steps = [at for at in last if at <= min(each[-1] for each in times)]
-        return len(bodies) * (len(steps) - 1) / (steps[-1] - steps[0])
+        start = max(each[0] for each in times)
+        later = [at for each in times for at in each if at > start + SAME_STEP_SECONDS]
+        return len(later) / (max(later) - start)
 
     def health(self) -> Any:
         with urlopen(f"http://127.0.0.1:{self.port}/health") as response:

@@ -256,3 +256,16 @@ def test_a_chat_searches_for_each_question_and_saves_only_its_own_words(noria, m
     assert ferry["sources"][-1]["last_line"] == 402
     assert "sources" not in bye and bye["stats"]["prompt_tokens"] < 200
     assert "river" not in (tmp_path / "chat.json").read_text()
+
+
+def test_under_a_budget_turns_that_left_the_window_come_back_when_asked_for(noria, model, tokenizer, tmp_path):
+    def chat(*last):
+        lines = [*filler(3), FACT, "The ferry leaves at noon.", *filler(25, 1), *last, "Who keeps the lighthouse?"]
+        arguments = ["-m", model, "-i", "-n", 2, "--kv-budget", 640, "--temp", 0]
+        done = noria(*arguments, input="\n".join([*lines, "/save chat.json"]), cwd=tmp_path)
+        return done.stderr.splitlines()[-3], seen(tmp_path / "chat.json.state", tokenizer)[-512:]
+
+    told, in_sight = chat()
+    assert told == "recalling from turn 4" and FACT in in_sight and "ferry" not in in_sight
+    assert (tmp_path / "chat.json").read_text().count(FACT) == 1 and not cache_folder("context").exists()
+    assert FACT not in chat("Who keeps the lighthouse?", "/reset", *filler(25, 2))[1]

@@ -1,5 +1,6 @@
 """Runs the scheduler for other threads, which hand in replies to generate and hear of their progress."""
 
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,6 +15,9 @@ from noria.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from noria.engine.drafting import Drafter
 
+# Waking a listener takes a core from the step for up to a millisecond, so quick steps are reported together.
+REPORT_SECONDS = 0.08
+
 
 class Progress(NamedTuple):
     """What a step added to a reply. After the last one, the reply changes no more."""
@@ -24,32 +28,40 @@ class Progress(NamedTuple):
     is_last: bool
 
 
+Listener = Callable[[list[Progress]], None]
+
+
 class Served(Generation):
-    """`listener` is called on the scheduler's thread: at the end, and if `streams` after each step that adds tokens."""
+    """`listener` is called on the scheduler's thread: at the end, and if `streams` as steps add tokens."""
 
     def __init__(
         self,
         service: "Service",
         request: Request,
         drafter: "Drafter | None",
-        listener: Callable[[Progress], None],
+        listener: Listener,
         streams: bool,
     ) -> None:
         self.problem: NoriaError | None = None
         self._listener, self._streams = listener, streams
         self._pieces: list[Piece] = []
-        self._reported = 0
+        self._unreported: list[Progress] = []
+        self._noted = 0  # tokens
+        self._next_report = 0.0
         engine = service.engine
         super().__init__(engine, engine.new_sequence(), service.tokenizer, request, self._pieces.extend, drafter)
 
     def fail(self, problem: NoriaError) -> None:
         self.problem, self.done = problem, True
 
-    def report(self) -> None:
-        if self.done or (self._streams and len(self.output) > self._reported):
-            self._reported = len(self.output)
-            self._listener(Progress(self, self._pieces.copy(), self._reported, self.done))
+    def report(self, now: float) -> None:
+        if self.done or (self._streams and len(self.output) > self._noted):
+            self._noted = len(self.output)
+            self._unreported.append(Progress(self, self._pieces.copy(), self._noted, self.done))
             self._pieces.clear()
+        if self._unreported and (self.done or now >= self._next_report):
+            self._listener(self._unreported)
+            self._unreported, self._next_report = [], now + REPORT_SECONDS
 
 
 class Service:
@@ -106,8 +118,9 @@ class Service:
             if stopping := self.stopping:
                 self._take_orders()  # all that came before the stop
                 self._end(self._replies)
+            now = time.monotonic()
             for reply in self._replies:
-                reply.report()
+                reply.report(now)
             self._replies = [reply for reply in self._replies if not reply.done]
             if stopping:
                 return

@@ -33,9 +33,10 @@ class Window(NamedTuple):
         stride = PAGE_POSITIONS if self.slides else (self.budget - self.kept) // 2
         return max((position - self.budget) // stride + 1, 0) * stride
 
-    def first_seen(self, length: int) -> int:
-        """Of the tokens after the kept ones, by the last of `length`."""
-        return self.kept + self.evicted(length - 1)
+    @property
+    def always_seen(self) -> int:
+        """The latest tokens that are in sight wherever the window stands."""
+        return self.budget - self.kept - self.evicted(self.budget)
 
     def skipped(self, length: int) -> int:
         """How many of `length` tokens a sequence leaves out."""

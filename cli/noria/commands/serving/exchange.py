@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from noria.commands.serving.completions import ChatCompletion, Completion, Json,
 from noria.commands.serving.gate import Refusal, json_response
 from noria.commands.serving.intake import Intake, Order
 from noria.engine.generation import PromptTooLong
-from noria.engine.service import Progress
+from noria.engine.service import Listener, Progress
 from noria.errors import NoriaError
 
 BODY_SECONDS = 60
@@ -49,7 +49,7 @@ def _events(chunks: list[Json]) -> bytes:
 class Exchange:
     def __init__(self, desk: Desk, is_chat: bool) -> None:
         self._desk, self._is_chat, self._service = desk, is_chat, desk.intake.service
-        self._news: asyncio.Queue[Progress | None] = asyncio.Queue()  # None is a heartbeat
+        self._news: asyncio.Queue[list[Progress]] = asyncio.Queue()  # an empty list is a heartbeat
         self._seats = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,9 +89,9 @@ class Exchange:
     async def _read(self, request: Request) -> Order:
         loop = asyncio.get_running_loop()
 
-        def listener(progress: Progress) -> None:
+        def listener(news: list[Progress]) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._news.put_nowait, progress)
+                loop.call_soon_threadsafe(self._news.put_nowait, news)
 
         try:
             body = await asyncio.wait_for(self._body(request), BODY_SECONDS)
@@ -107,7 +107,7 @@ class Exchange:
     def _input_field(self) -> str:
         return "messages" if self._is_chat else "prompt"
 
-    def _order(self, body: bytes, listener: Callable[[Progress], None]) -> Order:
+    def _order(self, body: bytes, listener: Listener) -> Order:
         ask = read_ask(read_object(body))
         if getattr(ask, self._input_field) is None:
             raise BadRequest(self._input_field, "field required")
@@ -126,7 +126,7 @@ class Exchange:
             if order.ask.stream:
                 await self._stream(completion, send)
             else:
-                ends = [progress async for progress in self._progress(order) if progress]
+                ends = [end async for news in self._progress(order) for end in news]
                 await json_response(completion.whole(ends))(scope, receive, send)
         finally:
             watcher.cancel()
@@ -139,13 +139,13 @@ class Exchange:
                     self._service.cancel(order.replies)
                     return
             except asyncio.TimeoutError:
-                self._news.put_nowait(None)
+                self._news.put_nowait([])
 
-    async def _progress(self, order: Order) -> AsyncIterator[Progress | None]:
+    async def _progress(self, order: Order) -> AsyncIterator[list[Progress]]:
         unfinished = len(order.replies)
         while unfinished:
-            progress = await self._news.get()
-            if progress and progress.is_last:
+            news = await self._news.get()
+            if news and (progress := news[-1]).is_last:
                 unfinished -= 1
                 if problem := progress.reply.problem:
                     self._desk.console.notice(f"a request failed: {problem}")
@@ -153,7 +153,7 @@ class Exchange:
                 self._desk.console.status(speed_line(progress.reply, looped=False))
                 if progress.reply.finish_reason == "cancelled":
                     raise _stopping() if self._service.stopping else ClientDisconnect
-            yield progress
+            yield news
 
     async def _stream(self, completion: Completion, send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:
@@ -163,8 +163,9 @@ class Exchange:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write(_events(completion.first_chunks()))
         try:
-            async for progress in self._progress(completion.order):
-                await write(_events(completion.chunks(progress)) if progress else b": working\n\n")
+            async for news in self._progress(completion.order):
+                chunks = [chunk for progress in news for chunk in completion.chunks(progress)]
+                await write(_events(chunks) if news else b": working\n\n")
             last = completion.last_chunks()
         except Refusal as refusal:
             last = [refusal.body]

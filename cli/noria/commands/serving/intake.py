@@ -14,7 +14,7 @@ from noria.engine.conversation import Prompter
 from noria.engine.drafting import Drafter, LookupOptions
 from noria.engine.generation import Request, check_prompt
 from noria.engine.sampling import SamplingOptions
-from noria.engine.service import Progress, Served, Service
+from noria.engine.service import Listener, Served, Service
 from noria.errors import NoriaError, UsageError
 from noria.text.message import MessageParts
 from noria.text.sandbox import TemplateRefusal
@@ -64,7 +64,7 @@ class Intake:
         # A fault in the defaults is better told once, at the start, than to every request.
         self._replies(Ask.model_validate({}), [[0]], {}, False, lambda _: None, False)
 
-    def take(self, ask: Ask, listener: Callable[[Progress], None], *, raw: bool, streams: bool = False) -> Order:
+    def take(self, ask: Ask, listener: Listener, *, raw: bool, streams: bool = False) -> Order:
         """With `raw`, a prompt is continued as it is; otherwise it is the user's message."""
         if (ask.messages is None) == (ask.prompt is None):
             raise BadRequest(None, "give either `prompt` or `messages`")
@@ -145,7 +145,7 @@ class Intake:
         prompts: list[Sequence[int]],
         tools: Tools,
         raw: bool,
-        listener: Callable[[Progress], None],
+        listener: Listener,
         streams: bool,
     ) -> list[Served]:
         limit = ask.max_tokens if ask.max_completion_tokens is None else ask.max_completion_tokens

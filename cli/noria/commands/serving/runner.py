@@ -93,7 +93,7 @@ class Runner:
             line.head |= {name: fields[name] for name in ECHOED_FIELDS if name in fields}
             if "url" in fields and isinstance(fields.get("body"), dict):  # a line for OpenAI's batch API
                 fields = fields["body"]
-            line.order = self._intake.take(read_ask(fields), lambda end: self._hear(line, end), raw=False)
+            line.order = self._intake.take(read_ask(fields), lambda news: self._hear(line, *news), raw=False)
         except NoriaError as problem:
             self._settle(line, {"error": str(problem)})
         else:
