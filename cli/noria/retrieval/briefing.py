@@ -1,6 +1,7 @@
 """What a question is told beforehand: whole files, their best passages, or earlier turns of the chat."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ WHOLE, EXCERPTS, RECALLED = (
 class Briefing(NamedTuple):
     passages: list[Passage]
     heading: str
-    has_match: bool = True
+    closest: str = ""  # the lines that match best, if any do
 
     @property
     def is_whole(self) -> bool:
@@ -38,7 +39,9 @@ class Briefing(NamedTuple):
         if self.heading == RECALLED:
             return "\n\n".join([RECALLED, *(passage.text.strip() for passage in self.passages), "Now:\n"])
         parts = (f"[{p.name}, lines {p.first_line}-{p.last_line}]\n{p.text.rstrip()}" for p in self.passages)
-        return "\n\n".join([self.heading, *parts, "Use the text above for what follows.\n"])
+        # Among look-alikes, a small model tends to take whichever stands nearest to the question.
+        again = [f"[The closest match, again]\n{self.closest}"] if self.closest and len(self.passages) > 1 else []
+        return "\n\n".join([self.heading, *parts, *again, "Use the text above for what follows.\n"])
 
     @property
     def sources(self) -> list[dict[str, Any]]:
@@ -59,8 +62,11 @@ def from_files(
                 return whole
         hits = [place for _, place in shelf.index.search(questions) if place.source in shelf.names]
         places = with_neighbours(hits) if hits else list(islice(shelf.from_the_start(), limit))
-        passages = fitted(shelf.index, places, shelf.names, lambda p: Briefing(p, EXCERPTS).tokens(tokenizer), limit)
-        return Briefing(passages, EXCERPTS, bool(hits))
+        best = shelf.index.chunk(hits[0]) if hits else None
+        briefing = partial(
+            Briefing, heading=EXCERPTS, closest=shelf.index.closest_lines(questions, best.text) if best else ""
+        )
+        return briefing(fitted(shelf.index, places, shelf.names, lambda p: briefing(p).tokens(tokenizer), limit))
 
 
 class Recall:

@@ -152,15 +152,27 @@ class TextIndex:
         )
         return max((math.fsum(values[word] for word in window) for window in windows), default=0.0)
 
-    def search(self, questions: Mapping[str, float]) -> list[tuple[float, Place]]:
-        """The best chunks for some weighted questions, with their scores, best first."""
+    def _weights(self, questions: Mapping[str, float]) -> dict[tuple[str, ...], float]:
         weights: dict[tuple[str, ...], float] = defaultdict(float)
         for question, share in questions.items():
             for clause, weight in self._clauses(question).items():
                 weights[clause] += share * weight
-        clauses = [(Occur.Should, Query.boost_query(self._query(*key), weight)) for key, weight in weights.items()]
+        return weights
+
+    def _word_values(self, weights: Mapping[tuple[str, ...], float]) -> dict[str, float]:
         words = {key[1]: weight for key, weight in weights.items() if key[0] == "words" and len(key) == 2}
-        values = {word: _WEIGHTS["near"] * weight * self._rarity("words", word) for word, weight in words.items()}
+        return {word: _WEIGHTS["near"] * weight * self._rarity("words", word) for word, weight in words.items()}
+
+    def closest_lines(self, questions: Mapping[str, float], text: str) -> str:
+        """The line that matches best, between its neighbours."""
+        values, lines = self._word_values(self._weights(questions)), text.split("\n")
+        best = max(range(len(lines)), key=lambda at: self._nearness(lines[at], values))
+        return "\n".join(lines[max(best - 1, 0) : best + 2]).strip("\n")
+
+    def search(self, questions: Mapping[str, float]) -> list[tuple[float, Place]]:
+        """The best chunks for some weighted questions, with their scores, best first."""
+        values = self._word_values(weights := self._weights(questions))
+        clauses = [(Occur.Should, Query.boost_query(self._query(*key), weight)) for key, weight in weights.items()]
         searcher, found = self._index.searcher(), []
         for score, address in searcher.search(Query.boolean_query(clauses), MOST_HITS, count=False).hits:
             document = searcher.doc(address)
