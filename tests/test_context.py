@@ -203,6 +203,9 @@ def test_the_index_is_private_kept_refreshed_and_rebuilt_if_damaged(tmp_path, br
         for path in folder.glob(pattern):
             path.write_bytes(path.read_bytes()[:20])
         assert brief(tmp_path, "lighthouse").text == text
+    assert not brief(tmp_path, "What is it?").closest
+    (tmp_path / "big.txt").unlink()
+    assert brief(tmp_path, "lighthouse").is_whole and not folder.exists()
 
 
 @pytest.mark.parametrize("templated", [True, False])

@@ -53,7 +53,7 @@ def ask(prompt, count=8, **fields):
     return Request(prompt, SamplingOptions(seed=1), count, ignore_eos=True, logprobs=1, **fields)
 
 
-@pytest.fixture(scope="module", params=["llama", "streamed", "qwen35", "fwkv"])
+@pytest.fixture(scope="module", params=["llama", "streamed", "qwen35", "fwkv", "deepseek4"])
 def kind(request, tiny_gguf, tmp_path_factory):
     """A model's path, and the options that it is planned with."""
     if request.param == "streamed":

@@ -105,7 +105,16 @@ def test_a_call_is_read_in_any_pieces_and_one_cut_short_stays_text(name, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["  a < b\n", "<tool", '{"name": "Ann", "parameters": {}}', "x {y}", "<tool_call>{[", ""]
+    "text",
+    [
+        "  a < b\n",
+        "<tool",
+        '{"name": "Ann", "parameters": {}}',
+        "x {y}",
+        '<tool_call>{"name": "now", "arguments": {"a": 1e999}}',
+        "<tool_call>{[",
+        "",
+    ],
 )
 def test_text_without_a_call_is_unchanged(text):
     for form in FORMATS:

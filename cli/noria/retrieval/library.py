@@ -92,11 +92,12 @@ class Library:
         for path in self.paths:
             listing.add(path)
         files = {_source(path): file for path, file in listing.files.items()}
-        if sum(file.size for file in files.values()) <= UNCACHED_BYTES:
-            yield self._shelf(index := TextIndex(), self._refreshed(index, {}, files), files, listing)
-            return
         roots = sorted({os.path.realpath(path) for path in self.paths})
         folder = cache_folder("context", _source(json.dumps([VERSION, roots])))
+        if sum(file.size for file in files.values()) <= UNCACHED_BYTES:
+            shutil.rmtree(folder, ignore_errors=True)  # an index from when they were larger holds what was deleted
+            yield self._shelf(index := TextIndex(), self._refreshed(index, {}, files), files, listing)
+            return
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         with locked(folder.with_suffix(".lock"), waiting=lambda: self._reporter.status("waiting for the index")):
             try:
@@ -104,7 +105,11 @@ class Library:
             except (OSError, ValueError, TypeError, AttributeError):  # there is none yet, or it is damaged
                 index, entries = self._rebuilt(folder, files)
             os.utime(folder)
-            yield self._shelf(index, entries, files, listing)
+            try:
+                yield self._shelf(index, entries, files, listing)
+            except ValueError as problem:  # damage that opening the index does not show
+                shutil.rmtree(folder, ignore_errors=True)
+                raise NoriaError(f"the index was damaged and is now removed, so ask again ({problem})") from None
 
     def _cached(self, folder: Path, files: dict[str, FoundFile]) -> tuple[TextIndex, dict[str, Entry]]:
         manifest, index = folder / "manifest.json", TextIndex(folder)

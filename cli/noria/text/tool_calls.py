@@ -1,9 +1,10 @@
 """Reads the tool calls in a reply."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from noria.text.tool_formats import BRACED_QUOTE, Arguments, ToolFormat
 
@@ -19,11 +20,13 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text} could not be written as JSON again")
+    return value
 
 
-_JSON = json.JSONDecoder(parse_constant=_refuse, strict=False)
+_JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)
 
 
 def resolved(schema: Any, root: Schema) -> Schema:

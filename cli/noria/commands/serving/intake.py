@@ -126,6 +126,8 @@ class Intake:
         if not self.prompter.template:
             return self.prompter.encode(messages)
         variables, effort = dict(ask.chat_template_kwargs), ask.reasoning_effort
+        if not variables.get("add_generation_prompt", True):
+            raise BadRequest("chat_template_kwargs.add_generation_prompt", "a reply always opens a new turn")
         reasoning = effort and ("off" if effort == "none" else "on")
         if effort and effort != "none":
             variables.setdefault("reasoning_effort", effort)
