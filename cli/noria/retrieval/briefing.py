@@ -41,7 +41,7 @@ class Briefing(NamedTuple):
         parts = (f"[{p.name}, lines {p.first_line}-{p.last_line}]\n{p.text.rstrip()}" for p in self.passages)
         # Among look-alikes, a small model tends to take whichever stands nearest to the question.
         again = [f"[The closest match, again]\n{self.closest}"] if self.closest and len(self.passages) > 1 else []
-        return "\n\n".join([self.heading, *parts, *again, "Use the text above for what follows.\n"])
+        return "\n\n".join([self.heading, *parts, *again, "Question: "])
 
     @property
     def sources(self) -> list[dict[str, Any]]:

@@ -63,7 +63,7 @@ class Memory:
         # Whole files are the same for every question, so at the chat's head they are computed only once.
         at_head = briefing.is_whole and not window
         session.prompter = replace(prompter, preface=briefing.text * at_head)
-        message[PASSAGES] = briefing.text * (not at_head) + recalled
+        message[PASSAGES] = recalled + briefing.text * (not at_head)
         return briefing.sources
 
     def _count(self, message: Message) -> int:
