@@ -157,7 +157,7 @@ def test_a_rolling_window_is_like_a_text_without_its_middle(case, gguf_of):
     """Exactly so for one pass over one layer, where no key depends on an evicted token."""
     path, passes = gguf_of(case.name), 1 if load(gguf_of(case.name)).passes > 1 else None
     rolling = Model(path, 1, passes, context=None, budget=192)
-    cut = TOKENS[:64] + TOKENS[rolling.engine.window.first_seen(len(TOKENS)) :]
+    cut = TOKENS[:64] + TOKENS[64 + rolling.engine.window.evicted(len(TOKENS) - 1) :]
     [found], [expected] = (
         model.reply(request(prompt, 1))[0].probabilities
         for model, prompt in ((rolling, TOKENS), (Model(path, 1, passes, context=256), cut))
