@@ -26,7 +26,7 @@ def feed(sequence, count, outputs=1):
 @pytest.mark.parametrize(("seed", "spare"), [(0, 0), (1, 2), (2, 20)])
 def test_steps_drafts_forks_and_failures(tmp_path, seed, spare):
     program, _ = delta_rule(Sketch(tmp_path / "weights"), N_TOKENS, key_heads=1)
-    chance, slots = random.Random(seed), SlotPool(fewest_slots(3) + spare)
+    chance, slots = random.Random(seed), SlotPool(fewest_slots(3) + spare, 3)
     sequences = [sequence_on(slots) for _ in range(3)]
     room = [[Span([0] * 8000, 0, range(1000), 400)]]
     with Backend().open(program, room, max_slots=slots.capacity) as warm, Backend().open(program, room) as cold:
@@ -65,7 +65,7 @@ def test_steps_drafts_forks_and_failures(tmp_path, seed, spare):
 
 @pytest.mark.parametrize("capacity", [fewest_slots(1), 20])
 def test_the_end_of_the_last_prompt_outlives_a_long_reply(capacity):
-    sequence = sequence_on(SlotPool(capacity))
+    sequence = sequence_on(SlotPool(capacity, 1))
     for _ in range(12):
         feed(sequence, 300)
         end = len(sequence.tokens)
@@ -77,7 +77,7 @@ def test_the_end_of_the_last_prompt_outlives_a_long_reply(capacity):
 
 
 def test_prompts_that_differ_in_one_place_soon_resume_there():
-    sequence, reused = sequence_on(SlotPool(20)), []
+    sequence, reused = sequence_on(SlotPool(20, 1)), []
     for _ in range(10):
         sequence.roll_back(2500)
         reused.append(len(sequence.tokens))
@@ -88,8 +88,18 @@ def test_prompts_that_differ_in_one_place_soon_resume_there():
     assert len(sequence.tokens) > 3700
 
 
+def test_checkpoints_inside_a_step_leave_every_sequence_its_target():
+    slots = SlotPool(fewest_slots(4), 4)
+    sequences = [sequence_on(slots) for _ in range(4)]
+    for _ in range(3):
+        spans = [sequence.prepare([0] * 1000, 1) for sequence in sequences]
+        assert [len(span.legs) for span in spans] == [2, 1, 1, 1]
+        for sequence, span in zip(sequences, spans, strict=True):
+            sequence.commit(span)
+
+
 def test_a_full_pool_is_an_error_that_loses_nothing():
-    slots = SlotPool(2)
+    slots = SlotPool(2, 1)
     first, second = sequence_on(slots), sequence_on(slots)
     feed(first, 5), feed(second, 5)
     with pytest.raises(PoolFull, match="all 2 slots"):

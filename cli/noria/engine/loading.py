@@ -81,7 +81,9 @@ class Engine:
         self.context, self.window = blueprint.plan.context, blueprint.plan.window
         self.runtime = Runtime(blueprint.plan.program, blueprint.settings, control)
         self.pool = PagePool(blueprint.settings.max_pages, self.runtime.copy_page)
-        self.slot_pool = SlotPool(blueprint.plan.slots) if blueprint.program.fixed_states else None
+        self.slot_pool = (
+            SlotPool(blueprint.plan.slots, blueprint.plan.sequences) if blueprint.program.fixed_states else None
+        )
         self.scheduler = Scheduler(self.runtime)
 
     @property

@@ -5,9 +5,10 @@ Both run steps of their own, just before the step that computes the same positio
 
 import time
 from array import array
+from collections import deque
 from collections.abc import Generator
 from contextlib import ExitStack, closing
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from noria.engine.binding import ffi, lib
@@ -19,6 +20,7 @@ from noria.engine.sampling import Sampler
 COMPARED_EVERY = 16  # tokens; each comparison costs half a step
 _RETRY_STEPS = 32  # after so many of one kind, a step of the other kind shows whether things have changed
 _MEMORY = 0.95
+_TIMED_STEPS, _FIRST_TRIES = 7, 3  # medians, since a step now and then stalls
 
 
 def _early_logits(
@@ -43,17 +45,6 @@ def _early_logits(
             position += 1
 
 
-class _Average:
-    """Of recent values, starting from a guess."""
-
-    def __init__(self, guess: float, weight: float) -> None:
-        self.value, self._weight = guess, weight
-
-    def add(self, value: float) -> None:
-        self._weight = self._weight * _MEMORY + 1
-        self.value += (value - self.value) / self._weight
-
-
 class SelfDrafter:
     """Drafts with the first passes alone. It samples as the reply does, so the two draw the same random numbers."""
 
@@ -61,11 +52,11 @@ class SelfDrafter:
         self._runtime, self._sequence, self._sampler = runtime, sequence, sampler
         self._passes = options.draft_passes or 1
         self._longest, self._is_adaptive = options.longest_draft, options.adaptive
-        self._acceptance = _Average(0.8, 2)
-        self._cost = _Average(0.0, 0)  # of drafting and checking one token, in plain steps
-        self._plain_seconds = _Average(0.0, 0)
+        self._accepted, self._judged = 1.6, 2.0  # counts that fade, from a hopeful start
+        self._costs: deque[float] = deque(maxlen=_TIMED_STEPS)  # of drafting and checking one token, in plain steps
+        self._plain_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._drafting_seconds = 0.0
-        self._plain_steps, self._drafting_steps = 0, _RETRY_STEPS
+        self._plain_steps, self._drafting_steps = 0, 0
         self._is_alone = True
 
     def propose(self, tokens: "array[int]", limit: int) -> list[int]:
@@ -81,28 +72,31 @@ class SelfDrafter:
 
     def _best_length(self, limit: int) -> int:
         """The one with the most expected tokens for its time."""
-        if not self._is_alone or self._drafting_steps >= _RETRY_STEPS:
+        if not self._is_alone or len(self._plain_seconds) < _FIRST_TRIES or self._drafting_steps >= _RETRY_STEPS:
             return 0
-        if not self._cost.value or self._plain_steps >= _RETRY_STEPS:
+        if len(self._costs) < _FIRST_TRIES or self._plain_steps >= _RETRY_STEPS:
             return 1
+        cost, acceptance = median(self._costs), self._accepted / self._judged
 
         def rate(length: int) -> float:
-            return sum(self._acceptance.value**n for n in range(length + 1)) / (1 + length * self._cost.value)
+            return sum(acceptance**n for n in range(length + 1)) / (1 + length * cost)
 
         return max(range(limit + 1), key=rate)
 
     def observe(self, drafted: int, accepted: int, seconds: float | None) -> None:
         """Take the outcome of the step after `propose`. `seconds` is None where other jobs shared it."""
         for index in range(min(accepted + 1, drafted)):
-            self._acceptance.add(index < accepted)
+            self._accepted = self._accepted * _MEMORY + (index < accepted)
+            self._judged = self._judged * _MEMORY + 1
         self._is_alone = seconds is not None
         if seconds is None:
             return
         if not drafted:
-            self._plain_seconds.add(seconds)
+            self._plain_seconds.append(seconds)
             self._plain_steps, self._drafting_steps = self._plain_steps + 1, 0
-        elif plain := self._plain_seconds.value:
-            self._cost.add((self._drafting_seconds + max(seconds - plain, 0)) / plain / drafted)
+        elif self._plain_seconds:
+            plain = median(self._plain_seconds)
+            self._costs.append((self._drafting_seconds + max(seconds - plain, 0)) / plain / drafted)
             self._plain_steps, self._drafting_steps = 0, self._drafting_steps + 1
 
 

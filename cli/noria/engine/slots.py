@@ -5,9 +5,8 @@ that it read untouched. So a checkpoint or a fork is only another holder of a sl
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from noria.engine.pages import PagePool, PoolFull
 from noria.engine.program import LOOSE_ROWS
@@ -44,9 +43,15 @@ def reach(checkpoints: Iterable[Checkpoint], length: int) -> int:
 class SlotPool(PagePool):
     """When it is full, and nothing cached is left to reclaim, sequences lose their older checkpoints."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, sequences: int) -> None:
         super().__init__(capacity, lambda _source, _target: None)
-        self.chains: WeakKeyDictionary[SlotChain, None] = WeakKeyDictionary()
+        self.chains: dict[SlotChain, None] = {}  # those that hold slots, in a fixed order
+        self._spare = capacity - 2 * sequences  # beyond the sources and targets of a full step
+
+    @property
+    def has_spare(self) -> bool:
+        """Whether the coming step can make one more checkpoint on its way."""
+        return sum(len(chain.pending[1:]) for chain in self.chains) < self._spare
 
     def take(self) -> int:
         while True:
@@ -67,10 +72,9 @@ class SlotChain:
         self.checkpoints: list[Checkpoint] = []
         self._keeps_current = True  # otherwise the next step replaces it
         self._wanted = 0  # where a roll-back fell short of; the next may aim there too
-        self._pending: list[Checkpoint] = []
+        self.pending: list[Checkpoint] = []  # the targets of the step that is prepared
         self._pending_is_kept = self._pending_is_prompt = False
         self._prompt_slot: int | None = None  # holds the last prompt's end, from which a template may rewrite a chat
-        pool.chains[self] = None
 
     @property
     def _current(self) -> Checkpoint:
@@ -82,48 +86,47 @@ class SlotChain:
     def prepare(self, count: int, outputs: int) -> list[Leg]:
         """The legs of a step over `count` more tokens. All but the first can be taken back, up to LOOSE_ROWS."""
         self._abandon()
+        self.pool.chains[self] = None
         current = self._current
         end, is_prompt = current.length + count, outputs < count
         self._pending_is_prompt = is_prompt
         if not is_prompt and self._may_append() and end - current.settled <= _UNSETTLED_ROWS:
-            self._pending = [Checkpoint(self.pool.share(current.slot), current.settled, end)]
+            self.pending = [Checkpoint(self.pool.share(current.slot), current.settled, end)]
             self._pending_is_kept = False
         else:
             least = current.settled if is_prompt else current.length + 1
-            self._pending = [Checkpoint(self.pool.take(), max(least, end - LOOSE_ROWS), end)]
+            self.pending = [Checkpoint(self.pool.take(), max(least, end - LOOSE_ROWS), end)]
             self._pending_is_kept = is_prompt or current.length // _CHECKPOINT_ROWS < end // _CHECKPOINT_ROWS
             if is_prompt:
-                self._add_stops([self._wanted, *[end - _QUESTION_ROWS] * bool(outputs)])
-        sources = [current if self.checkpoints else current._replace(slot=self._pending[0].slot), *self._pending]
+                with suppress(PoolFull):
+                    self._add_stops([self._wanted, *[end - _QUESTION_ROWS] * bool(outputs)])
+        sources = [current if self.checkpoints else current._replace(slot=self.pending[0].slot), *self.pending]
         return [
             Leg(target.length - source.length, source.slot, target.slot, source.settled, target.settled)
-            for source, target in zip(sources, self._pending, strict=False)
+            for source, target in zip(sources, self.pending, strict=False)
         ]
 
     def _add_stops(self, lengths: list[int]) -> None:
         """Checkpoints inside the pending step, as far as there are slots for them."""
-        previous, end = self._current, self._pending[-1].length
+        previous, end = self._current, self.pending[-1].length
         for length in sorted(lengths):
-            if previous.length + NARROW_ROWS < length < end - LOOSE_ROWS:
-                try:
-                    previous = Checkpoint(self.pool.take(), max(previous.settled, length - LOOSE_ROWS), length)
-                except PoolFull:
-                    return
-                self._pending.insert(-1, previous)
+            if previous.length + NARROW_ROWS < length < end - LOOSE_ROWS and self.pool.has_spare:
+                previous = Checkpoint(self.pool.take(), max(previous.settled, length - LOOSE_ROWS), length)
+                self.pending.insert(-1, previous)
 
     def commit(self) -> None:
         if not self._keeps_current:
             self.pool.give_back(self.checkpoints.pop().slot)
-        self.checkpoints += self._pending
+        self.checkpoints += self.pending
         if self._pending_is_prompt:
             self._prompt_slot = self._current.slot
-        self._pending, self._keeps_current = [], self._pending_is_kept
+        self.pending, self._keeps_current = [], self._pending_is_kept
         while len(self.checkpoints) > KEPT_CHECKPOINTS:
             self.drop_one()
 
     def _abandon(self) -> None:
-        while self._pending:
-            self.pool.give_back(self._pending.pop().slot)
+        while self.pending:
+            self.pool.give_back(self.pending.pop().slot)
 
     def drop_one(self) -> None:
         """Drop the earlier checkpoint that is least missed: gaps may grow with their distance from the end."""
@@ -143,6 +146,8 @@ class SlotChain:
     def roll_back(self, length: int) -> int:
         """Go back to `length` positions, or as near below as a checkpoint allows. Returns where that is."""
         self._abandon()
+        if not length:
+            self.pool.chains.pop(self, None)
         if length >= self._current.length:
             return self._current.length
         kept = reach(self.checkpoints, length)
@@ -165,7 +170,7 @@ class SlotChain:
         for checkpoint in ordered:
             self.pool.share(checkpoint.slot)
         self.roll_back(0)
-        self.checkpoints, self._wanted = ordered, length
+        self.checkpoints, self._wanted, self.pool.chains[self] = ordered, length, None
         self._prompt_slot = self._current.slot
         return self._current.length
 
