@@ -181,7 +181,9 @@ def block_pool(kind: Type, deviation: float, value: float | None) -> NDArray[np.
     if block_values > 1:
         return random_blocks(kind.name, count * block_values, deviation, rng)
     values = rng.normal(0, deviation, (count, 1)) if value is None else np.full((count, 1), value)
-    return np.asarray(gguf.quants.quantize(values.astype(np.float32), kind)).view(np.uint8)
+    # Published weights were trained in BF16, whatever type holds them.
+    trained = (values.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
+    return np.asarray(gguf.quants.quantize(trained, kind)).view(np.uint8)
 
 
 def pieces(tensors: list[Tensor], offset: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:

@@ -61,15 +61,40 @@ typedef struct {
     backend *b;
     int32_t weight, task_rows, tasks_per_matrix;
     uint8_t *out;
+    bool halves;
 } pack_job;
 
+/* Routers are stored as F32, but trained as BF16. Packed as that, they give the same bits for half the reading. */
+static bool fits_halves(const backend *b, int32_t index) {
+    const matrix *m = &b->weights[index].first;
+    if (m->type != TYPE_F32 || b->program->weights[index].experts > 1) return false;
+    size_t panel_bytes = b->kernels->panel_bytes(TYPE_BF16, m->columns),
+           size = m->rows * row_bytes(m->type, m->columns);
+    if (!panel_bytes || panel_bytes > b->kernels->scratch_bytes) return false;
+    for (size_t at = 0; at < size; at += sizeof(float))
+        if (m->data[at] | m->data[at + 1]) return false;
+    return true;
+}
+
+static void pack_halves(const pack_job *job, const matrix *m, int32_t first, int32_t end, uint8_t *scratch) {
+    const cpu_kernels *k = job->b->kernels;
+    for (int32_t row = first; row < end; row += k->panel_rows) {
+        matrix panel = {scratch, TYPE_BF16, m->columns, MIN(k->panel_rows, end - row), false};
+        const uint8_t *values = m->data + row * row_bytes(m->type, m->columns);
+        for (size_t i = 0; i < (size_t)panel.rows * m->columns; i++) memcpy(scratch + 2 * i, values + 4 * i + 2, 2);
+        k->pack(&panel, 0, panel.rows, job->out + row * row_bytes(TYPE_BF16, m->columns));
+    }
+}
+
 static void pack_task(void *context, int task, int member) {
-    (void)member;
     const pack_job *job = context;
     int32_t expert = task / job->tasks_per_matrix, first = task % job->tasks_per_matrix * job->task_rows;
     matrix m = matrix_of(job->b, job->weight, expert);
     int32_t end = MIN(first + job->task_rows, m.rows);
-    job->b->kernels->pack(&m, first, end, job->out + (size_t)expert * packed_matrix_bytes(job->b, &m));
+    if (job->halves)
+        pack_halves(job, &m, first, end, scratch_of(job->b, member));
+    else
+        job->b->kernels->pack(&m, first, end, job->out + (size_t)expert * packed_matrix_bytes(job->b, &m));
     size_t stride = row_bytes(m.type, m.columns), start = (size_t)(m.data - job->b->weights[job->weight].first.data);
     weight_release(job->b->setup->store, job->weight, start + first * stride, (size_t)(end - first) * stride);
 }
@@ -79,9 +104,11 @@ static void pack_weight(backend *b, int32_t index) {
     size_t size = packed_bytes(b, index);
     if (!size) return;
     int32_t task_panels = (int32_t)CEIL_DIV(PACK_TASK_BYTES, b->kernels->panel_bytes(w->first.type, w->first.columns));
-    pack_job job = {b, index, task_panels * b->kernels->panel_rows, 0, b->packing.memory + b->packing.used};
+    pack_job job = {
+        b, index, task_panels * b->kernels->panel_rows, 0, b->packing.memory + b->packing.used, fits_halves(b, index)};
     job.tasks_per_matrix = CEIL_DIV(w->first.rows, job.task_rows);
     team_run(b->team, pack_task, &job, b->program->weights[index].experts * job.tasks_per_matrix);
+    if (job.halves) w->first.type = TYPE_BF16, size = packed_bytes(b, index);
     weight_lock_copy(b->setup->store, job.out, size);
     w->first.data = job.out;
     w->first.packed = true;

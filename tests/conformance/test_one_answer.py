@@ -7,6 +7,7 @@ import pytest
 
 from conformance.harness import Backend, assert_same_bits, chunked, run_steps
 from conformance.reference import Reference
+from noria.engine.program import Buffer, Embed, Matmul
 from noria.engine.runtime import NARROW_ROWS, LoadMode, Repack, Span, cpu_tiers
 from noria.engine.synthetic import TYPES, probe_program
 
@@ -118,3 +119,15 @@ def test_a_saved_page_resumes_elsewhere(backend, program):
     with replace(backend, repack=Repack.OFF).open(program, moved, threads=1) as runtime:
         runtime.write_page(5, page)
         assert_same_bits(run_steps(runtime, moved), expected)
+
+
+@pytest.mark.parametrize("tier", cpu_tiers())
+@pytest.mark.parametrize(("columns", "last_is_exact"), [(256, True), (992, True), (77, True), (256, False)])
+def test_floats_that_fit_halves_are_repacked_without_a_change(sketch, tier, columns, last_is_exact):
+    values = sketch.random.normal(size=(37, columns)).astype(np.float32)
+    values.view(np.uint32).ravel()[: None if last_is_exact else -1] &= 0xFFFF0000
+    table, rows = sketch.exact(values), Buffer("rows", columns)
+    sketch.add(Embed(output=rows, table=table))
+    sketch.add(Matmul(input=rows, output=Buffer("products", 37), norm=sketch.norm(columns), weights=(table,)))
+    program, steps = sketch.program(), chunked(range(37), [1, 3, 9, 24])
+    assert_same_bits(Backend(tier, Repack.ON).run(program, steps), Backend(tier, Repack.OFF).run(program, steps))
