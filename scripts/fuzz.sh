@@ -8,7 +8,7 @@ shift
 [ $# -gt 0 ] || set -- gguf program state
 
 CC=clang CFLAGS="-O1 -fno-sanitize-recover=all" \
-    python build.py --folder .build/fuzz --tiers portable --sanitize fuzzer-no-link,address,undefined
+    python build.py --folder .build/fuzz --tiers avx2,neon --sanitize fuzzer-no-link,address,undefined
 runtime=$(python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
 export NORIA_LIB_DIR=.build/fuzz/lib PYTHONPATH=cli:tests NORIA_TEST_GPUS='' OPENBLAS_NUM_THREADS=1
 for target in "$@"; do

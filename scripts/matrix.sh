@@ -20,14 +20,9 @@ check_clang() {
     NORIA_LIB_DIR=.build/clang/lib NORIA_TEST_GPUS='' python -m pytest -q -n auto tests/conformance tests/test_encode.py
 }
 
-# AddressSanitizer and UndefinedBehaviorSanitizer, over the tests that call the library in their own process.
-check_memory() {
-    CFLAGS="-O1 -fno-sanitize-recover=all" python build.py --folder .build/memory --sanitize address,undefined
-    NORIA_LIB_DIR=.build/memory/lib NORIA_TEST_GPUS='' ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-        LD_PRELOAD=$("${CC:-cc}" -print-file-name=libasan.so) setarch --addr-no-randomize \
-        python -m pytest -q -n auto --capture=sys tests/conformance \
-        tests/test_{encode,families,generation,gguf_reader,runtime,sampling,streaming}.py
-}
+check_memory() { scripts/memory_check.sh; }
+
+check_fuzz() { scripts/fuzz.sh 600; }
 
 check_threads() { scripts/thread_check.sh; }
 
@@ -43,7 +38,7 @@ check_arm() { scripts/check_arm.sh; }
 
 check_install() { scripts/check_install.sh; }
 
-all=(gpu_targets conformance clang memory threads tiers arm install)
+all=(gpu_targets conformance clang memory fuzz threads tiers arm install)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for name in "$@"; do
     [[ " ${all[*]} " = *" $name "* ]] || { echo "$name is not one of ${all[*]}" >&2 && exit 2; }

@@ -33,7 +33,7 @@ with atheris.instrument_imports(["noria"]) if __name__ == "__main__" else nullco
     from tiny_generation import Model
     from tiny_models import Notices
 
-STEPS = chunked(TOKENS, [17, 1])
+NARROW, WIDE = chunked(TOKENS, [2, 1]), chunked(TOKENS, [17, 1])
 
 
 def write_models(folder):
@@ -64,10 +64,24 @@ class Headers:
             assert len(dict(file.metadata)) == len(file.metadata)
             size = path.stat().st_size
             assert all(info.offset + info.size <= size for info in file.tensors.values())
-            Backend().run(build_program(file), STEPS, threads=1)
+            Backend().run(build_program(file), NARROW, threads=1)
             Tokenizer.from_metadata(file.metadata).encode("Hello, 世界 12")
             return True
         return False
+
+
+def has_valid_flags(program):
+    """C leaves a bool other than 0 or 1 undefined, and cffi neither writes nor reads one."""
+    kinds, ops = ffi.typeof("noria_op_kind").elements, list(program.ops[0 : program.n_ops])
+    arguments = [getattr(op, kinds.get(op.kind, "").removeprefix("NORIA_OP_").lower(), op) for op in ops]
+    try:
+        for item in [*program.buffers[0 : program.n_buffers], *ops, *arguments]:
+            for name, field in ffi.typeof(item).fields:
+                if field.type.cname == "_Bool":
+                    getattr(item, name)
+    except ValueError:
+        return False
+    return True
 
 
 class Programs:
@@ -96,13 +110,15 @@ class Programs:
     def __call__(self, data):
         if not data:
             return False
-        program = self.programs[data[0] % 128 % len(self.programs)]
+        program, steps = self.programs[data[0] % 64 % len(self.programs)], WIDE if data[0] & 64 else NARROW
         native = NativeProgram(program)
         for edit in self.EDIT.iter_unpack(data[1 : len(data) - (len(data) - 1) % self.EDIT.size]):
             self._edit(native.pointer, *edit)
+        if not has_valid_flags(native.pointer):
+            return False
         with suppress(NoriaError), mock.patch("noria.engine.runtime.NativeProgram", lambda _: native):
-            with Backend().open(program, STEPS, threads=1, expert_cache_bytes=data[0] // 128 << 20) as runtime:
-                for step in STEPS:
+            with Backend().open(program, steps, threads=1, expert_cache_bytes=data[0] // 128 << 20) as runtime:
+                for step in steps:
                     runtime.step_greedy(step)
             return True
         return False

@@ -35,7 +35,7 @@ def test_gguf_headers(tmp_path):
 def test_programs(tmp_path):
     def mutate(generator, seed):
         edits = (generator.randbytes(4) + generator.choice(NUMBERS).to_bytes(4, "little", signed=True) for _ in "12")
-        return bytes([seed[0] + generator.choice([0, 128])]) + b"".join(edits)
+        return bytes([seed[0] + generator.choice([0, 64, 128, 192])]) + b"".join(edits)
 
     check(Programs(tmp_path), mutate)
 

@@ -10,7 +10,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
 #ifdef SANITIZED /* the checks in unrolled kernels take many minutes to compile */
-#define UNROLLED_FOR ROLLED_FOR
+#define UNROLLED_FOR for
 #else
 #define UNROLLED_FOR _Pragma("GCC unroll 64") for
 #endif
