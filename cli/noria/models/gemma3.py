@@ -31,7 +31,9 @@ def usual_scale(architecture: str, layers: int, width: int, heads: int, head_siz
 
 def build(model: Decoder) -> None:
     source, is_third = model.source, model.source.architecture == "gemma3"
-    layers = Alternation(source, model.rope_style, PERIODS[source.architecture], own_rope=is_third)
+    layers = Alternation(
+        source, model.rope_style, PERIODS[source.architecture], own_rope=is_third, usual_window=0 if is_third else 4096
+    )
     first = layers.heads(0)
     scale = usual_scale(source.architecture, source.count("block_count"), model.width, first.queries, first.size)
     scale, cap = source.number("attention.scale", scale), source.number("attn_logit_softcapping", 0.0)

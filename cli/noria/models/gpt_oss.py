@@ -11,7 +11,6 @@ PERIOD = 2
 
 
 def build(model: Decoder) -> None:
-    model.source.count("attention.sliding_window")
     layers = Alternation(model.source, model.rope_style, PERIOD, own_rope=False, truncates_yarn=False)
     model.embed()
     for layer in model.layers():

@@ -42,14 +42,20 @@ class Alternation:
     """Layers with a sliding window among layers without. Unless the file says otherwise, every `period`-th has none."""
 
     def __init__(
-        self, source: Source, style: RopeStyle, period: int, own_rope: bool, truncates_yarn: bool = True
+        self,
+        source: Source,
+        style: RopeStyle,
+        period: int,
+        own_rope: bool,
+        truncates_yarn: bool = True,
+        usual_window: int | None = None,
     ) -> None:
         self._source, self._period = source, period
         self._whole = self._sliding = read_heads(source, style, 0, truncates_yarn)
         if own_rope:
             size = _head_size(source, "_swa")
             self._sliding = self._whole._replace(size=size, rope=read_sliding_rope(source, style, size))
-        self._sliding = self._sliding._replace(window=source.count("attention.sliding_window", 0, least=0))
+        self._sliding = self._sliding._replace(window=source.count("attention.sliding_window", usual_window, least=0))
 
     def heads(self, layer: int) -> Heads:
         key = "attention.sliding_window_pattern"
