@@ -3,9 +3,10 @@
 import random
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 
 from noria.engine.pages import PagedSequence
-from noria.engine.program import PAGE_POSITIONS
+from noria.engine.program import PAGE_POSITIONS, Attention
 from noria.engine.runtime import Stats
 from noria.engine.scheduler import Feed, Scheduler, stats_since
 
@@ -58,14 +59,25 @@ class Benchmark:
         if warm_up:
             self.scheduler.run(self._feed(trial.n_prompt or 1, trial.n_prompt or 1))
 
+    def _state_bytes(self, step: tuple[int, int]) -> int:
+        """What a step reads as it takes the sequence from one length to another. Ranks are counted together."""
+        before, after = step
+        program = self.runtime.program
+        windows = {op.state: op.window for op in program.ops if isinstance(op, Attention) and op.window}
+        unseen = sum(state.page_bytes * max(before + 1 - window, 0) for state, window in windows.items())
+        return (
+            self.runtime.page_bytes
+            * (after * program.page_bytes - unseen)
+            // max(program.page_bytes * PAGE_POSITIONS, 1)
+        )
+
     def measure(self, trial: Trial, repetitions: int) -> Measurement:
-        before, seconds, positions = self.runtime.stats(), [], 0
+        before, seconds, state_bytes = self.runtime.stats(), [], 0
         for _ in range(repetitions):
             self._return_to(trial.n_depth)
             feed = self._feed(trial.n_tokens, trial.n_prompt or 1)
             start = time.perf_counter()
             self.scheduler.run(feed)
             seconds.append(time.perf_counter() - start)
-            positions += feed.positions_attended
-        state_bytes = positions * self.runtime.page_bytes // PAGE_POSITIONS
+            state_bytes += sum(map(self._state_bytes, pairwise([trial.n_depth, *feed.lengths])))
         return Measurement(stats_since(self.runtime, before), seconds, state_bytes)

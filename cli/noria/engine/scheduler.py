@@ -69,7 +69,7 @@ class Feed(Job):
     def __init__(self, sequence: PagedSequence, tokens: Sequence[int], width: int) -> None:
         super().__init__(sequence)
         self.tokens, self.width, self.fed = tokens, width, 0
-        self.positions_attended = 0
+        self.lengths: list[int] = []  # of the sequence, after each step
         self.done = not tokens
 
     def next_span(self, max_rows: int, max_outputs: int) -> Span:
@@ -79,7 +79,7 @@ class Feed(Job):
 
     def absorb(self, span: Span, logits: Logits, first_row: int, seconds: float | None) -> None:
         self.fed += len(span.tokens)
-        self.positions_attended += len(self.sequence.tokens)
+        self.lengths.append(len(self.sequence.tokens))
         self.done = self.fed == len(self.tokens)
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from noria.engine.program import Buffer, Embed, Matmul, Place, Program, Select
 from noria.engine.runtime import Runtime, Settings, Span
-from noria.engine.synthetic import TYPES, RandomWeights, probe_program, recurrent_probe
+from noria.engine.synthetic import TYPES, RandomWeights, attention_probe, probe_program, recurrent_probe
 from noria.errors import NoriaError
 
 # Back ends round activations differently, which moves these logits by a few percent. A wrong kernel moves them by tens.
@@ -62,6 +62,7 @@ def check(plugin: Path, index: int) -> None:
             compare(name, _product_program(RandomWeights(Path(folder) / name), name), PRODUCT_STEPS)
         for name in LAYER_TYPES:
             compare(name, probe_program(RandomWeights(Path(folder) / f"{name}-layer"), [name]), LAYER_STEPS)
+        compare("F32", attention_probe(RandomWeights(Path(folder) / "attention")), PRODUCT_STEPS)
         compare("F32", recurrent_probe(RandomWeights(Path(folder) / "recurrent")), PRODUCT_STEPS)
 
 

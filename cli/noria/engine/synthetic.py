@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from noria.engine.binding import lib
 from noria.engine.program import (
+    Q8_0,
     Attention,
     Blend,
     Buffer,
@@ -141,6 +142,27 @@ def probe_program(weights: RandomWeights, layer_types: Sequence[str], n_tokens: 
         Matmul(layer=last, input=selected, output=logits, norm=weights.norm(width), weights=(table,)),
     ]
     return Program([weights.path], ops)
+
+
+def attention_probe(weights: RandomWeights, n_tokens: int = 24) -> Program:
+    """The paths of attention that a plain layer does not take."""
+    size, heads = 512, 2
+    rows, attended = Buffer("rows", (2 * heads + 2) * size), Buffer("attended", heads * size)
+    attention = Attention(
+        input=rows,
+        output=attended,
+        state=State("kv", 1, size, Q8_0, Q8_0),
+        heads=heads,
+        rope_frequencies=rope_frequencies(size),
+        rope_style=RopeStyle.HALVES,
+        scale=2 * size**-0.5,
+        window=5,
+        sinks=weights.bias(heads),
+        gated=True,
+    )
+    embed = Embed(output=rows, table=weights.matrix("F32", rows.width, n_tokens), scale=rows.width**0.5)
+    select = Select(input=attended, output=Buffer("attended", attended.width, outputs_only=True))
+    return Program([weights.path], [embed, attention, select])
 
 
 def recurrent_probe(weights: RandomWeights, n_tokens: int = 24) -> Program:
