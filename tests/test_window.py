@@ -119,7 +119,7 @@ def test_a_chat_goes_on_past_its_window_and_resumes_from_a_save(noria, tiny_gguf
     assert results[-1]["logprobs"] == results[-2]["logprobs"] == resumed["logprobs"]
     assert all(result["stats"]["reused_tokens"] > 750 for result in (*results[-2:], resumed))
     results, notices = chat(*[TEXT] * 6)
-    assert "no longer sees the oldest" in notices
+    assert notices.count("has outgrown --kv-budget") == 1
     assert max(result["stats"]["prompt_tokens"] for result in results) <= 16 * 256
 
 

@@ -122,6 +122,8 @@ class Dialogue:
         return prompt
 
     def _tell_of_dropped(self, conversation: Conversation) -> None:
+        if self.session.engine.visible < self.session.engine.context:
+            return  # a rolling window passed them long ago, and said so
         self._console.notice(
             f"the window of {self.session.engine.visible} tokens is full, so the model no longer sees the oldest "
             f"{counted(conversation.dropped, 'turn')} (/save still keeps all)"
