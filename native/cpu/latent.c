@@ -202,6 +202,7 @@ static void finish_group(const latent_job *job, int32_t group, const latent_grou
     const float *sinks = vector_of(job->b, job->op->latent.sinks);
     float *out = row_in_range(job->output, row) + head * g->value_size;
     job->b->kernels->finish_latent(g, sums, count, sinks ? sinks + head : NULL, out);
+    /* A value that is the whole key carries its position's rotation, which this makes relative to the row. */
     if (g->value_size < g->size) return;
     latent_job back = *job;
     back.rope = unit_rope(job);

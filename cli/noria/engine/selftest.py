@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from noria.engine.latent_probe import latent_probe
 from noria.engine.program import Buffer, Embed, Matmul, Place, Program, Select
 from noria.engine.runtime import Runtime, Settings, Span
 from noria.engine.synthetic import TYPES, RandomWeights, attention_probe, probe_program, recurrent_probe
@@ -64,6 +65,7 @@ def check(plugin: Path, index: int) -> None:
             compare(name, probe_program(RandomWeights(Path(folder) / f"{name}-layer"), [name]), LAYER_STEPS)
         compare("F32", attention_probe(RandomWeights(Path(folder) / "attention")), PRODUCT_STEPS)
         compare("F32", recurrent_probe(RandomWeights(Path(folder) / "recurrent")), PRODUCT_STEPS)
+        compare("F32", latent_probe(RandomWeights(Path(folder) / "latent")), PRODUCT_STEPS)
 
 
 if __name__ == "__main__":
