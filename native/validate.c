@@ -184,9 +184,7 @@ static noria_status check_route(checker *c, const noria_op *op) {
 
 /* A shared expert may add to the output before the sum. */
 static bool is_summed_later(const checker *c, const noria_op *op) {
-    for (const noria_op *later = op; later < c->program->ops + c->program->n_ops; later++)
-        if (later->summed) return later->output == op->output;
-    return false;
+    return op->summed || (c->op + 1 < c->program->n_ops && op[1].summed && op[1].output == op->output);
 }
 
 static noria_status check_experts(checker *c, const noria_op *op) {
