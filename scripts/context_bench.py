@@ -150,7 +150,8 @@ def retrieve(folder: Path, paths: list[Path], tokenizer: Tokenizer, options: arg
         found["a function's first line"] += any(node.lineno in span for span in spans)
         found["all of that function"] += any(node.lineno in span and node.end_lineno in span for span in spans)
     for trial in planted(paths, range(options.first_seed, options.first_seed + count)):
-        found["a planted fact"] += trial.fact in brief(trial.question).text
+        found["a planted fact"] += trial.fact in (briefing := brief(trial.question)).text
+        found["as the line that is repeated"] += trial.fact == briefing.closest
         found["the same, reworded"] += trial.fact in brief(trial.reworded).text
     for label, hits in found.items():
         print(f"{label}: {hits} of {count} in {options.room} tokens")

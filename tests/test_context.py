@@ -160,7 +160,7 @@ def test_a_fact_comes_with_its_neighbours_in_source_order_within_the_room(tmp_pa
     write(tmp_path, {name: "\ufeff" + rng.choice(["\n", "\r\n", "\r"]).join(lines) for name, lines in files.items()})
     briefing = brief(tmp_path, "Who keeps the lighthouse by the river?", room := rng.choice([2500, 6000]))
     assert room - 2 * LONGEST < briefing.tokens(tokenizer) <= room
-    assert briefing.passages == sorted(briefing.passages)
+    assert briefing.passages == sorted(briefing.passages) and briefing.closest == FACT
     assert any(p.name.endswith(name) and p.first_line <= at - 2 and at + 4 <= p.last_line for p in briefing.passages)
     for path, first, last, text in briefing.passages:
         assert text.splitlines() == files[os.path.basename(path)][first - 1 : last]
@@ -203,7 +203,7 @@ def test_the_index_is_private_kept_refreshed_and_rebuilt_if_damaged(tmp_path, br
         for path in folder.glob(pattern):
             path.write_bytes(path.read_bytes()[:20])
         assert brief(tmp_path, "lighthouse").text == text
-    assert not brief(tmp_path, "What is it?").closest
+    assert not brief(tmp_path, "What is it?").has_match
     (tmp_path / "big.txt").unlink()
     assert brief(tmp_path, "lighthouse").is_whole and not folder.exists()
 

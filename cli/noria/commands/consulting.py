@@ -25,7 +25,7 @@ class Consultant:
         briefing = from_files(self.library, questions, tokenizer, min(room, self._limit or room), limit)
         if not briefing.passages:
             raise NoriaError(f"no passage of the files fits in {max(limit, 0)} tokens; raise -c or --context-tokens")
-        if not briefing.is_whole and not briefing.closest:
+        if not briefing.has_match:
             self._console.notice("nothing in the files matches the question, so the model sees only their beginning")
         self._show(briefing)
         return briefing

@@ -13,6 +13,8 @@ from noria.text.tokenizer import Tokenizer
 
 MOST_CHARACTERS_IN_A_TOKEN = 8  # on average, in any text worth counting
 SLACK_TOKENS = 4  # tokens may merge differently next to the question
+# Scores this near the best differ mostly by the text around the match, so the closest line decides among them.
+RIVAL_SHARE, MOST_RIVALS = 0.8, 16
 RECALLED_SHARE = 0.5  # of the best score; a turn that matches less only distracts
 
 WHOLE, EXCERPTS, RECALLED = (
@@ -25,7 +27,8 @@ WHOLE, EXCERPTS, RECALLED = (
 class Briefing(NamedTuple):
     passages: list[Passage]
     heading: str
-    closest: str = ""  # the lines that match best, if any do
+    closest: str = ""  # the line that matches best
+    has_match: bool = True
 
     @property
     def is_whole(self) -> bool:
@@ -40,7 +43,7 @@ class Briefing(NamedTuple):
             return "\n\n".join([RECALLED, *(passage.text.strip() for passage in self.passages), "Now:\n"])
         parts = (f"[{p.name}, lines {p.first_line}-{p.last_line}]\n{p.text.rstrip()}" for p in self.passages)
         # Among look-alikes, a small model tends to take whichever stands nearest to the question.
-        again = [f"[The closest match, again]\n{self.closest}"] if self.closest and len(self.passages) > 1 else []
+        again = [f'The line that matches best is: "{self.closest}"'] if self.closest else []
         return "\n\n".join([self.heading, *parts, *again, "Question: "])
 
     @property
@@ -60,12 +63,13 @@ def from_files(
             chunks = {place: chunk for place in shelf.from_the_start() if (chunk := shelf.index.chunk(place))}
             if (whole := Briefing(joined(chunks, shelf.names), WHOLE)).tokens(tokenizer) <= room:
                 return whole
-        hits = [place for _, place in shelf.index.search(questions) if place.source in shelf.names]
-        places = with_neighbours(hits) if hits else list(islice(shelf.from_the_start(), limit))
-        best = shelf.index.chunk(hits[0]) if hits else None
-        briefing = partial(
-            Briefing, heading=EXCERPTS, closest=shelf.index.closest_lines(questions, best.text) if best else ""
-        )
+        hits = [(score, place) for score, place in shelf.index.search(questions) if place.source in shelf.names]
+        places, closest = list(islice(shelf.from_the_start(), 0 if hits else max(limit, 0))), ""
+        if hits:
+            rivals = [place for score, place in hits[:MOST_RIVALS] if score >= RIVAL_SHARE * hits[0][0]]
+            best, closest = shelf.index.closest_line(questions, rivals)
+            places = with_neighbours([best, *(place for _, place in hits if place != best)])
+        briefing = partial(Briefing, heading=EXCERPTS, closest=closest, has_match=bool(hits))
         return briefing(fitted(shelf.index, places, shelf.names, lambda p: briefing(p).tokens(tokenizer), limit))
 
 

@@ -163,11 +163,12 @@ class TextIndex:
         words = {key[1]: weight for key, weight in weights.items() if key[0] == "words" and len(key) == 2}
         return {word: _WEIGHTS["near"] * weight * self._rarity("words", word) for word, weight in words.items()}
 
-    def closest_lines(self, questions: Mapping[str, float], text: str) -> str:
-        """The line that matches best, between its neighbours."""
-        values, lines = self._word_values(self._weights(questions)), text.split("\n")
-        best = max(range(len(lines)), key=lambda at: self._nearness(lines[at], values))
-        return "\n".join(lines[max(best - 1, 0) : best + 2]).strip("\n")
+    def closest_line(self, questions: Mapping[str, float], places: Iterable[Place]) -> tuple[Place, str]:
+        """The first that holds most of the questions' words, without its comment marks. Empty if none holds any."""
+        values = self._word_values(self._weights(questions))
+        lines = [(place, line) for place in places if (chunk := self.chunk(place)) for line in chunk.text.split("\n")]
+        place, line = max(lines, key=lambda pair: self._nearness(pair[1], values))
+        return place, line.lstrip(" \t#/*").rstrip() if self._nearness(line, values) else ""
 
     def search(self, questions: Mapping[str, float]) -> list[tuple[float, Place]]:
         """The best chunks for some weighted questions, with their scores, best first."""
