@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(config, items):
         is_sampled = "sketch" in item.fixturenames and item.originalname != ON_EVERY_BACKEND
         is_rare = "type_name" in rest and rest["type_name"] not in ONE_OF_EACH_KIND
         if backend and is_sampled and (backend.emulated or (is_rare and not backend.gpu)):
-            cases[f"{item.originalname} {rest} {backend.emulated}"].append(item)
+            cases[f"{item.name.replace(str(backend), '')} {backend.emulated}"].append(item)
     left_out = set()
     for case, choices in cases.items():
         choices.pop(zlib.crc32(case.encode()) % len(choices))
