@@ -228,8 +228,8 @@ def test_a_busy_meeting_point_and_a_rank_that_never_comes(by_hand, model):
 def reach(phase, process, size):
     """Waits until the job is in that phase, and returns its processes."""
     ranks = wait_until(lambda: len(found := started_ranks(process)) == size and found)
-    if phase == "load":
-        wait_until(lambda: all("mpich_shm" in proc(pid, "maps") for pid in ranks))
+    if phase == "load":  # the files are unlinked once MPI has started
+        wait_until(lambda: all(re.search(r"mpich_shm.*deleted", proc(pid, "maps")) for pid in ranks))
     if phase == "decode":
         assert process.stdout.read(1)
     return ranks
