@@ -239,7 +239,9 @@ def test_text_that_only_looks_like_a_command_is_a_message(text):
 @pytest.mark.parametrize("seed", range(30))
 def test_fitting_leaves_room_or_only_the_last_turn(seed):
     draw = random.Random(seed)
-    prompter = SimpleNamespace(context=100, encode=lambda messages: [0] * sum(len(m["content"]) for m in messages))
+    prompter = SimpleNamespace(
+        longest_chat=100, visible=100, encode=lambda messages: [0] * sum(len(m["content"]) for m in messages)
+    )
     conversation = Conversation("rules")
     for _ in range(30):
         conversation.turns.append([{"role": "user", "content": "x" * draw.randint(1, 90)}])
