@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-NARROW, WIDE, ATTENTION = "multiply_narrow", "multiply_wide", "attend_"
+NARROW, WIDE, ATTENTION = "multiply_narrow", "multiply_wide", "attend_(?!latent)"
+LATENT = "attend_latent"  # plain float arithmetic, on vectors that must stay in registers
 MOST_SPILLED_BYTES = 16  # a compiler parks a few scalars; an array or a sum that leaves the registers takes more
 
 
@@ -50,6 +51,7 @@ def expectations(target: str) -> list[tuple[str, list[str]]]:
             (f"{WIDE}.*ByteProduct", [r"v_dot4c?_i32_iu?8", "global_load_dwordx4"]),
             (f"{WIDE}.*HalfProduct.*Lb0", [r"v_dot2c?_f32_f16"]),
             (ATTENTION, [r"v_dot2c?_f32_f16"]),
+            (LATENT, [r"v_(pk_)?fmac?_f32"]),
         ]
     generation = int(target.removeprefix("sm_").rstrip("af"))
     wide_load = r"ld\.global(\.nc)?\.v4"
@@ -57,6 +59,7 @@ def expectations(target: str) -> list[tuple[str, list[str]]]:
     halves = r"mma\.sync.*f32\.f16\.f16"
     fetch = [r"cp\.async\.bulk", r"griddepcontrol\.wait"] if generation >= 90 else [copy]
     common = [(NARROW, ["dp4a", r"ld\.shared\.v4", *fetch]), (ATTENTION, [halves, r"ldmatrix.*\.trans", copy])]
+    common.append((LATENT, [r"fma\.rn\.f32", r"shfl\.sync"]))
     if target == "sm_90a":
         return [*common, (f"{WIDE}.*HalfProduct.*Lb1", [r"wgmma\.mma_async", wide_load, copy])]
     return [
