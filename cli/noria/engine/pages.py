@@ -86,8 +86,16 @@ class PagedSequence:
         position = len(self.tokens)
         if position < self.own_from:
             self._unshare(position)
-        while len(self.pages) * PAGE_POSITIONS < position + count:
-            self.pages.append(self.pool.take())
+        for place in range(len(self.pages), pages_for(position + count)):
+            self.take_page(place)
+
+    def take_page(self, place: int) -> int:
+        """For the place after the last in its table."""
+        self.pages.append(self.pool.take())
+        return self.pages[place]
+
+    def places_in_use(self) -> list[int]:
+        return list(range(pages_for(len(self.tokens))))
 
     def _unshare(self, position: int) -> None:
         """Copy on write. The sequence that began a page appends to it in place, since others read only its start."""

@@ -24,14 +24,17 @@ class SlidingSequence(PagedSequence):
         """Pages go only now, so that the last step can always be taken back."""
         passed = range(self.window.kept // PAGE_POSITIONS, self.window.first_page(len(self.tokens)))
         self._let_go([place for place in self.held if place in passed and place not in self._anchor])
-        for place in range(len(self.pages), pages_for(len(self.tokens) + count)):
-            self.take_page(place)
+        super().reserve(count)
 
     def take_page(self, place: int) -> int:
-        """At a place past the last."""
+        """For any place past the last."""
         self.pages += [*[GONE] * (place - len(self.pages)), self.pool.take()]
         self.held.add(place)
         return self.pages[place]
+
+    def places_in_use(self) -> list[int]:
+        self.reserve(0)
+        return sorted(place for place in self.held if place < pages_for(len(self.tokens)))
 
     def _let_go(self, places: Iterable[int]) -> None:
         for place in places:

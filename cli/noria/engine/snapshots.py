@@ -12,7 +12,6 @@ from noria.engine.loading import Engine
 from noria.engine.pages import PagedSequence, common_prefix, pages_for
 from noria.engine.program import LOOSE_ROWS, PAGE_POSITIONS, Route
 from noria.engine.scheduler import Feed
-from noria.engine.sliding import SlidingSequence
 from noria.engine.slots import Checkpoint, SlotChain, reach
 from noria.files.fingerprint import fingerprint
 from noria.files.reporter import Reporter
@@ -68,12 +67,8 @@ class Snapshots:
         }
 
     def save(self, path: Path, sequence: PagedSequence) -> None:
-        runtime, written, places = self._runtime, 0, []
-        pages = sequence.pages[: pages_for(len(sequence.tokens))]
-        if isinstance(sequence, SlidingSequence):
-            sequence.reserve(0)
-            places = sorted(place for place in sequence.held if place < len(pages))
-            pages = [pages[place] for place in places]
+        runtime, written, places = self._runtime, 0, sequence.places_in_use()
+        pages = [sequence.pages[place] for place in places]
         checkpoints = sequence.slots.checkpoints[-SAVED_CHECKPOINTS:] if sequence.slots else []
         extents = [[checkpoint.settled, checkpoint.length] for checkpoint in checkpoints]
         header = Header(
@@ -84,7 +79,7 @@ class Snapshots:
             runtime.slot_bytes,
             extents,
             _shape(sequence),
-            places,
+            places if sequence.window else [],
         )
         total = len(pages) * header.page_bytes + len(checkpoints) * header.slot_bytes
 
@@ -162,18 +157,12 @@ class Snapshots:
         return tokens[:length] if length < shared else tokens
 
     def _read_pages(self, reader: StateReader, sequence: PagedSequence, length: int) -> None:
-        if isinstance(sequence, SlidingSequence):
-            places = [place for place in reader.header.places if place < pages_for(length)]
+        header = reader.header
+        places = [place for place in header.places or range(header.n_pages) if place < pages_for(length)]
+        with self._reporter.bar("restoring", "tok", lambda: (len(sequence.tokens), length)):
             for place, page in zip(places, reader.pages(len(places)), strict=True):
                 self._runtime.write_page(sequence.take_page(place), page)
-            sequence.tokens += reader.header.tokens[:length]
-            return
-        with self._reporter.bar("restoring", "tok", lambda: (len(sequence.tokens), length)):
-            for page in reader.pages(pages_for(length)):
-                start = len(sequence.tokens)
-                sequence.reserve(1)
-                self._runtime.write_page(sequence.pages[-1], page)
-                sequence.tokens += reader.header.tokens[start : min(start + PAGE_POSITIONS, length)]
+                sequence.tokens += header.tokens[len(sequence.tokens) : min((place + 1) * PAGE_POSITIONS, length)]
 
     def _read_slots(self, reader: StateReader, slots: SlotChain, stored: list[Checkpoint], length: int) -> None:
         """A stored checkpoint's slot is its place in the file. The latest are read, as far as a step leaves room."""
