@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "checker.h"
-#include "fixed_state.h"
+#include "delta_rule.h"
 #include "program.h"
 
 static noria_status check_weight(const noria_program *p, const noria_weight *w, noria_error *error) {

@@ -114,7 +114,8 @@ def test_the_first_layer_runs_alone(files):
         ("ssm.conv_kernel", 3, "ssm_conv1d.weight has the shape"),
         ("ssm.conv_kernel", 65, "from 1 to 64"),
         ("ssm.state_size", 512, "from 1 to 256"),
-        ("attention.recurrent_layers", [True], "a flag for each layer"),
+        ("attention.recurrent_layers", [True], "one for each layer"),
+        ("attention.recurrent_layers", ["a", "b", "c"], "true or false"),
     ],
 )
 def test_impossible_settings_are_named(files, tmp_path, key, value, problem):

@@ -5,6 +5,7 @@
 
 #include <stddef.h>
 
+#include "delta_rule.h"
 #include "latent_kernels.h"
 #include "streams.h"
 

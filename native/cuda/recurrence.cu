@@ -1,6 +1,8 @@
 /* The delta rule and the decaying sum. They go token by token, so a row's result is the same in any step. */
 #include "curves.h"
 #include "runner.h"
+/* After the platform's header, which makes its functions fit for the device. */
+#include "delta_rule.h"
 
 namespace {
 

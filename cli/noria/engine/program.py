@@ -87,6 +87,10 @@ class Weight:
         packed = array("f", values)
         return Weight(name, F32, len(packed), 1, 1, 4 * len(packed), values=packed.tobytes())
 
+    def cut_rows(self, span: range) -> "Weight":
+        row_bytes = self.size // self.rows
+        return replace(self, rows=len(span), size=len(span) * row_bytes, offset=self.offset + span.start * row_bytes)
+
     def __str__(self) -> str:
         shape = "x".join(str(n) for n in (self.experts, self.rows) if n > 1)
         return f"{self.name}<{text(lib.noria_type_name(self.type))} {shape}{'x' if shape else ''}{self.columns}>"

@@ -1,6 +1,5 @@
 """FWKV: each channel keeps a decaying sum of keys times values. The embedding is factorised and tied."""
 
-import math
 from dataclasses import replace
 
 from noria.engine.program import Blend, Buffer, Curve, DecayingSum, Embed, FixedState, Matmul, RopeStyle, Split, Weight
@@ -34,7 +33,7 @@ def build(model: Decoder) -> None:
         parts = dict.fromkeys(["time_mix_key", "time_mix_value", "time_mix_receptance"], width)
         kvr = model.emit(replace(model.matmul(rows, model.buffer("kvr", 3 * width), parts), split=Split.OUTPUTS))
         name = model.name("time_mix_decay.weight")
-        decays = Weight.vector(name, (max((1 + math.tanh(w / 2)) / 2, floor) for w in source.values(name, width)))
+        decays = Weight.vector(name, (max(decay, floor) for decay in source.sigmoids(name, width)))
         state = FixedState(model.name("sums"), width, 2 * width)
         mixed = model.emit(
             DecayingSum(

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 from noria.engine.binding import lib
@@ -16,16 +17,10 @@ MOST_TAPS = 64
 def recurs(model: Decoder) -> bool:
     """Whether the current layer is recurrent, rather than one of attention."""
     source, key = model.source, "attention.recurrent_layers"
-    if (flags := source.setting(key, ())) == ():
-        return (model.layer + 1) % source.count("full_attention_interval", 4) != 0
-    if not isinstance(flags, list) or len(flags) < model.n_layers:
-        source.refuse(key, "a flag for each layer")
-    return bool(flags[model.layer])
-
-
-def _slice(weight: Weight, first: int, rows: int) -> Weight:
-    row_bytes = weight.size // weight.rows
-    return replace(weight, rows=rows, size=rows * row_bytes, offset=weight.offset + first * row_bytes)
+    flag = source.of_layer(key, model.layer, (model.layer + 1) % source.count("full_attention_interval", 4) != 0)
+    if flag not in (False, True):
+        source.refuse(key, "true or false for each layer")
+    return bool(flag)
 
 
 class DeltaNet:
@@ -162,7 +157,7 @@ class DeltaNet:
     @staticmethod
     def _slices(weight: Weight, sizes: list[int]) -> list[Weight]:
         """Ranks cut each by itself."""
-        return [_slice(weight, sum(sizes[:index]), rows) for index, rows in enumerate(sizes)]
+        return [weight.cut_rows(range(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def _project(self, name: str, weights: list[Weight], split: Split | None = Split.RECURRENT_HEADS) -> Buffer:
         model = self.model

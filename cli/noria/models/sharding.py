@@ -71,11 +71,6 @@ def _block(weight: Weight) -> int:
     return int(lib.noria_type_block_values(weight.type))
 
 
-def _cut_rows(weight: Weight, span: range) -> Weight:
-    row_bytes = weight.size // weight.rows
-    return replace(weight, rows=len(span), size=len(span) * row_bytes, offset=weight.offset + span.start * row_bytes)
-
-
 def _cut_columns(weight: Weight, span: range) -> Weight:
     row_bytes = weight.size // weight.rows
     start, stop = (row_bytes * column // weight.columns for column in (span.start, span.stop))
@@ -107,7 +102,7 @@ class _Cutter:
         self._shard = shard
         self._tokens = shard.of(n_tokens, ROW_UNIT if n_tokens >= ROW_UNIT * shard.ranks else 1).span
         # Cached, so that a tied table and a buffer that every layer uses each stay one object.
-        self._cut_rows, self._cut_columns = cache(_cut_rows), cache(_cut_columns)
+        self._cut_rows, self._cut_columns = cache(Weight.cut_rows), cache(_cut_columns)
         self._narrowed: Callable[[Buffer | None, int], Buffer] = cache(
             lambda buffer, width: replace(buffer, width=width)
         )

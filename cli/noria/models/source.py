@@ -116,6 +116,9 @@ class Source:
 
         return as_weight(name, read_values(self.file, name).reshape(1, 1, -1), quantised=False)
 
+    def sigmoids(self, name: str, size: int) -> list[float]:
+        return [(1 + math.tanh(value / 2)) / 2 for value in self.values(name, size)]
+
     def positive_values(self, name: str, size: int) -> list[float]:
         values = self.values(name, size)
         if not all(0 < value < math.inf for value in values):

@@ -4,7 +4,6 @@ Pass 2's layer i gives h + gate_i (block(h) - h) + adapter_i(h, a), where a is w
 The adapter is Noria's own: sigmoid(g) up silu(from_second rms(h) + from_first rms(a)).
 """
 
-import math
 from dataclasses import replace
 
 from noria.engine.program import Blend, Buffer, Curve, Norm, RopeStyle
@@ -22,7 +21,7 @@ def build(model: Decoder) -> None:
         model.feed_forward()
 
     def gate(name: str) -> float:
-        return (1 + math.tanh(source.values(model.name(name), 1)[0] / 2)) / 2
+        return source.sigmoids(model.name(name), 1)[0]
 
     def mark_pass(name: str) -> None:
         model.emit(Blend(input=model.hidden, output=model.hidden, bias=source.vector(name, width)))

@@ -60,6 +60,11 @@ class Stored(NamedTuple):
             raise NoriaError(f"{self.path}: {self.name} has the unexpected shape {list(self.shape)}")
         return self
 
+    def expect_shape(self, *shape: int) -> "Stored":
+        if self.expect().shape != shape:
+            raise NoriaError(f"{self.path}: {self.name} has the shape {list(self.shape)}, not {list(shape)}")
+        return self
+
     def read(self) -> NDArray[Any]:
         """Floats come as float32, and whole numbers as they are stored."""
         # Not safetensors' reader: NumPy has no bfloat16, and its mapping would keep the whole file resident.

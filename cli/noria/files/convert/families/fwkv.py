@@ -10,7 +10,7 @@ from noria.files.convert.settings import Settings
 _LAYER = re.compile(r"(?:\w+\.)?(?:layers|blocks|h)\.(\d{1,9})\.(.+)")
 _MIX = re.compile(r"(?:\w+\.)?(?:proj_(k|v|r|out)\.weight|(w))")
 _MIX_NAMES = {"k": "key", "v": "value", "r": "receptance", "out": "output", "w": "decay"}
-_NORM = re.compile(r"(?:\w+\.)?(\w*(?:norm|ln)\w*)\.(weight|bias)")
+_NORM = re.compile(r"((?:\w+\.)?\w*(?:norm|ln)\w*)\.(weight|bias)")
 
 
 class Converter(Config):
@@ -57,4 +57,6 @@ class Converter(Config):
             return f"time_mix_{_MIX_NAMES[match[1] or match[2]]}.weight"
         if match := _NORM.fullmatch(name):
             return f"{'ffn' if re.search('2|ffn|mlp|post', match[1]) else 'attn'}_norm.{match[2]}"
-        return {(self._inner, self._width): "ffn_up.weight", (self._width, self._inner): "ffn_down.weight"}.get(shape)
+        if shape == (self._inner, self._width):
+            return "ffn_up.weight"
+        return "ffn_down.weight" if shape == (self._width, self._inner) else None

@@ -7,28 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from noria.errors import NoriaError
 from noria.files.convert.checkpoint import Stored, Tensor
 from noria.files.convert.config import Config
+from noria.files.convert.families.decoder import recurrent_flags
 from noria.files.convert.settings import Settings
 
 Values = NDArray[Any]
 
 _RECURRENT = re.compile(r"model\.layers\.(\d{1,9})\.linear_attn\.(.+)")
-_LAYER_TYPES = {"linear_attention": True, "full_attention": False}
-
-
-def recurrent_flags(settings: Settings, layers: int) -> list[bool]:
-    types = settings.require("layer_types", list)
-    if len(types) != layers or not all(isinstance(kind, str) and kind in _LAYER_TYPES for kind in types):
-        settings.fail(f"layer_types must name {' or '.join(_LAYER_TYPES)} for each of the {layers} layers")
-    return [_LAYER_TYPES[kind] for kind in types]
-
-
-def expect_shape(stored: Stored, *shape: int) -> Stored:
-    if stored.shape != shape:
-        raise NoriaError(f"{stored.path}: {stored.name} has the shape {list(stored.shape)}, not {list(shape)}")
-    return stored
 
 
 class Converter(Config):
@@ -106,11 +92,11 @@ class Converter(Config):
         keys, values, taps = 2 * self._key_heads * self._key_size, heads * size, self.keys["ssm.conv_kernel"]
 
         def changed(change: Callable[[Values], Values], *shape: int) -> Tensor:
-            return Tensor.changed(expect_shape(stored, *shape), change)
+            return Tensor.changed(stored.expect_shape(*shape), change)
 
         match name:
             case "in_proj_qkvz.weight":
-                return self._ungrouped(expect_shape(stored, keys + 2 * values, width))
+                return self._ungrouped(stored.expect_shape(keys + 2 * values, width))
             case "in_proj_qkv.weight":
                 return {"attn_qkv.weight": changed(lambda x: x[self._order(size, keys)], keys + values, width)}
             case "in_proj_z.weight":

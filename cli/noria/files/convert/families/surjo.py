@@ -7,18 +7,8 @@ import numpy as np
 
 from noria.files.convert.checkpoint import Stored, Tensor
 from noria.files.convert.config import Config
-from noria.files.convert.families.qwen35 import recurrent_flags
+from noria.files.convert.families.decoder import LLAMA_NAMES, recurrent_flags
 
-LLAMA_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
-    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
-    "self_attn.o_proj": "attn_output",
-}
 _MIXER = re.compile(r"model\.layers\.(\d{1,9})\.(?:self_attn|linear_attn|attn|mixer)\.(.+)")
 _SHARED = {f"{part}_proj.weight": f"attn_{part}.weight" for part in "qkv"}
 _ATTENTION = _SHARED | {

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 from noria.files.convert.checkpoint import Stored, Tensor
 from noria.files.convert.config import Config
-from noria.files.convert.families.qwen35 import expect_shape
-from noria.files.convert.families.surjo import LLAMA_NAMES
+from noria.files.convert.families.decoder import LLAMA_NAMES
 
 _ADAPTER = re.compile(r"adapters\.(\d{1,9})\.(?:(from_first|from_second|up)\.weight|gate)")
 
@@ -21,10 +20,10 @@ class Converter(Config):
 
     def place(self, stored: Stored, checkpoint: Mapping[str, Stored]) -> Mapping[str, Tensor] | None:
         if stored.name == "pass_embed":
-            rows = expect_shape(stored.expect(), 2, self.keys["embedding_length"]).each()
+            rows = stored.expect_shape(2, self.keys["embedding_length"]).each()
             return {f"pass_embd_{index}.weight": Tensor.whole(row) for index, row in enumerate(rows, 1)}
         if stored.name == "layer_gates":
-            gates = expect_shape(stored.expect(), self.layers).pieces(1)
+            gates = stored.expect_shape(self.layers).pieces(1)
             return {f"blk.{layer}.pass_gate.weight": Tensor.whole(gate) for layer, gate in enumerate(gates)}
         if match := _ADAPTER.fullmatch(stored.name):
             tensor = Tensor.whole(stored if match[2] else stored.part(0, (stored.size,)))
