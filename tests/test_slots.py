@@ -64,13 +64,15 @@ def test_steps_drafts_forks_and_failures(tmp_path, seed, spare):
 
 
 @pytest.mark.parametrize("capacity", [fewest_slots(1), 20])
-def test_the_end_of_the_last_prompt_outlives_a_long_reply(capacity):
+@pytest.mark.parametrize("rejected", [0, 3])
+def test_the_end_of_the_last_prompt_outlives_a_long_reply(capacity, rejected):
     sequence = sequence_on(SlotPool(capacity, 1))
     for _ in range(12):
         feed(sequence, 300)
         end = len(sequence.tokens)
         for _ in range(2500):
-            feed(sequence, 1)
+            feed(sequence, 1 + rejected, outputs=1 + rejected)
+            sequence.roll_back(len(sequence.tokens) - rejected)
         assert len(sequence.slots.checkpoints) <= KEPT_CHECKPOINTS
         sequence.roll_back(end - 5)
         assert len(sequence.tokens) == end - 5

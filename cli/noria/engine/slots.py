@@ -150,13 +150,13 @@ class SlotChain:
             self.pool.chains.pop(self, None)
         if length >= self._current.length:
             return self._current.length
-        kept = reach(self.checkpoints, length)
+        kept, count = reach(self.checkpoints, length), len(self.checkpoints)
         while self.checkpoints and (not kept or self._current.settled > kept or self._earlier_reaches(kept)):
             self.pool.give_back(self.checkpoints.pop().slot)
             self._keeps_current = True
         if self.checkpoints:
             self.checkpoints[-1] = self._current._replace(length=kept)
-        if self._keeps_current:
+        if len(self.checkpoints) < count:  # more than a rejected draft
             self._wanted, self._prompt_slot = length, self._current.slot
         return kept
 

@@ -95,6 +95,7 @@ class Job:
                         notify(f"rank {rank}: {notice}" if rank else notice)
         if (plan.context, plan.rows, plan.pool) != (min(contexts), min(rows), min(pools)):
             blueprint = draw(replace(request, context=min(contexts), rows=min(rows), pool=min(pools)), lambda _: None)
+        blueprint = replace(blueprint, plan=replace(blueprint.plan, slots=min(self._share(blueprint.plan.slots))))
         # This also keeps a rank from loading while another still looks at the free memory.
         vendor, *other_vendors = set(self._share(_summing_vendor(blueprint.plan)))
         nccl = os.environ.get("NORIA_NCCL_LIBRARY", NCCL_LIBRARIES[vendor]) if vendor and not other_vendors else None
