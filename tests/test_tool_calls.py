@@ -78,6 +78,7 @@ SAMPLES = [
     ),
     ("Gemma 4", '<|tool_call>call:weather{city:<|"|>1999<|"|>,days:3}<tool_call|>'),
     ("Granite 3", f'<|tool_call|>[{{"name": "weather", "arguments": {ARGUMENTS}}}]'),
+    ("Granite 3", f'<tool_call>[{{"name": "weather", "arguments": {ARGUMENTS}}}]'),
     ("Mistral Nemo", f'[TOOL_CALLS][{{"name": "weather", "arguments": {ARGUMENTS}, "id": "abcdefghi"}}]'),
     ("Mistral 3", f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}"),
     ("Mistral 3", f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{ARGUMENTS}"),

@@ -17,8 +17,8 @@ with needing_extra("serve"):
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 ANY_TEXT = "/(?s:.*)/"
-# With free whitespace a model can pad for ever.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# With free whitespace a model can pad for ever. With none, one that wants a new line closes the object instead.
+_JSON_LAYOUT = {"whitespace_pattern": r"\n?[ \t]{1,40}|\n"}
 
 
 class Constraint:

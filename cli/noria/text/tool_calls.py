@@ -94,7 +94,8 @@ class CallReader:
         else:
             head = form.head or rf"{_loose(lead)}\s*{_NAME}\s*{_loose(trail.strip())}\s*"
         self._head, self._tail = re.compile(head), re.compile(rf"\s*{_loose(after.strip())}")
-        between = [_loose(tag.strip()) for tag in (form.opening, form.separator, form.closing) if tag and tag.strip()]
+        openings = [form.opening.replace(form.triggers[0], trigger) for trigger in form.triggers]
+        between = [_loose(tag.strip()) for tag in (*openings, form.separator, form.closing) if tag and tag.strip()]
         self._between = re.compile("|".join([r"\s+", *between]))
 
     def read(self, text: str) -> tuple[list[ToolCall], str]:

@@ -67,8 +67,8 @@ def _glm(name: str, sign: str, gap: str) -> ToolFormat:
     return ToolFormat(name, (sign,), ("<tool_call>",), call, Arguments.TAGGED, separator=gap, pair=pair)
 
 
-def _listed(name: str, tag: str) -> ToolFormat:
-    return ToolFormat(name, (tag,), (tag,), _WRAPPED, Arguments.WRAPPED, f"{tag}[", ", ", "]")
+def _listed(name: str, tag: str, *stray_tags: str) -> ToolFormat:
+    return ToolFormat(name, (tag,), (tag, *stray_tags), _WRAPPED, Arguments.WRAPPED, f"{tag}[", ", ", "]")
 
 
 # The first that fits a template is taken.
@@ -115,7 +115,7 @@ FORMATS = (
     ToolFormat(
         "Gemma 4", ("<|tool_call>",), ("<|tool_call>",), "<|tool_call>call:NAMEARGUMENTS<tool_call|>", Arguments.BRACED
     ),
-    _listed("Granite 3", "<|tool_call|>"),
+    _listed("Granite 3", "<|tool_call|>", "<tool_call>"),  # Granite 3.1 writes the second
     ToolFormat(
         "Mistral 3",
         ("[TOOL_CALLS]", "[ARGS]"),
