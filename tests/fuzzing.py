@@ -22,7 +22,7 @@ with atheris.instrument_imports(["noria"]) if __name__ == "__main__" else nullco
     from families import TOKENS, all_cases
     from noria.engine.binding import ffi
     from noria.engine.generation import Request
-    from noria.engine.program import NativeProgram
+    from noria.engine.native_program import NativeProgram
     from noria.engine.sampling import SamplingOptions
     from noria.engine.snapshots import Snapshots
     from noria.errors import NoriaError

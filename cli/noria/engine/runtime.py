@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from noria.engine.binding import call, ffi, lib, text
-from noria.engine.program import PAGE_POSITIONS, NativeProgram, Op, Program
+from noria.engine.native_program import NativeProgram
+from noria.engine.program import PAGE_POSITIONS, Op, Program
 from noria.engine.window import Window
 from noria.errors import Cancelled, NoriaError
 
