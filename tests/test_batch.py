@@ -48,6 +48,12 @@ def test_results_come_in_order_and_equal_the_command_lines(noria, model):
     assert done.stderr.count("temprature") == 1
 
 
+def test_a_line_for_the_completions_url_is_continued_as_it_is(noria, model):
+    common, line = ["-m", model, "-s", 5, "-n", 8, "--json"], {"url": "/v1/completions", "body": {"prompt": "Hello"}}
+    (result,) = results(noria("batch", "-", *common[:-1], input=jsonl(line)).stdout)
+    assert result["token_ids"] == json.loads(noria(*common, "--raw", "-p", "Hello").stdout)["token_ids"]
+
+
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
 def test_bad_lines_are_reported_while_the_rest_go_on(noria, model, tmp_path, end):
     good = '{"prompt": "café \u2028"}'.encode()

@@ -99,13 +99,14 @@ def test_definitions_in_many_languages_and_not_their_uses(line):
 
 
 TREE = {
-    ".gitignore": "\ufeff*.log\r\n!keep.log\r\n/build/\r\ndocs/**/draft*\r\n\\\r\n",
+    ".gitignore": "\ufeff*.log\r\n.env\r\n!keep.log\r\n/build/\r\ndocs/**/draft*\r\n\\\r\n",
     "a.log": "",
     "keep.log": "",
     "build/x.txt": "",
     "build/keep.log": "",
     "src/build/x.txt": "",
-    "src/.gitignore": "!*.log\nsecret.txt\n",
+    "src/.gitignore": "!*.log\nsecret.txt\n!config/\n",
+    "src/config/.env": "",
     "src/b.log": "",
     "src/deep/secret.txt": "",
     "docs/a/draft1.md": "",
@@ -272,3 +273,11 @@ def test_under_a_budget_turns_that_left_the_window_come_back_when_asked_for(nori
     assert told == "recalling from turn 4" and FACT in in_sight and "ferry" not in in_sight
     assert (tmp_path / "chat.json").read_text().count(FACT) == 1 and not cache_folder("context").exists()
     assert FACT not in chat("Who keeps the lighthouse?", "/reset", *filler(25, 2))[1]
+
+
+def test_only_old_indexes_are_pruned(tmp_path):
+    write(tmp_path, {f"{name}/file": "" for name in ("a" * 32, "b" * 32, "notes")})
+    for name in ("a" * 32, "notes"):
+        os.utime(tmp_path / name, (0, 0))
+    library._prune(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["b" * 32, "notes"]

@@ -3,6 +3,7 @@
 import functools
 import os
 import zlib
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from noria.engine.sampling import SamplingOptions
 from noria.engine.snapshots import Snapshots
 from noria.errors import NoriaError
 from noria.files.gguf_reader import ModelFile
+from noria.files.saved_state import StateMiss
 from noria.models import FAMILIES
 from ranked import on_ranks
 from streamed_models import CPU, load, slots
@@ -131,6 +133,15 @@ def test_saved_state(quantised, tmp_path):
     job = second.reply(longer, cold=False)[0]
     assert job.reused == len(longer.prompt) - 3
     assert job.probabilities == first.reply(longer)[0].probabilities
+
+
+def test_a_state_longer_than_a_budget_restores_what_fits_or_is_a_miss(quantised, tmp_path):
+    whole, rolling = Model(quantised, context=512), Model(quantised, context=None, budget=192)
+    whole.reply(request(TOKENS))
+    Snapshots(whole.engine, Notices()).save(tmp_path / "state", whole.sequence)
+    with suppress(StateMiss):
+        Snapshots(rolling.engine, Notices()).restore(tmp_path / "state", rolling.sequence)
+    assert len(rolling.sequence.tokens) <= 192
 
 
 def test_8_bit_pages(case, gguf_of):

@@ -134,9 +134,8 @@ class Snapshots:
             reader = StateReader(file)
             self._check(reader.header, sequence)
             tokens = reader.header.tokens
-            length = shared = min(
-                len(tokens) if prompt is None else common_prefix(tokens, prompt), self._engine.context
-            )
+            room = self._engine.context if sequence.window else self._engine.visible
+            length = shared = min(len(tokens) if prompt is None else common_prefix(tokens, prompt), room)
             stored = [Checkpoint(index, *extent) for index, extent in enumerate(reader.header.checkpoints)]
             if sequence.slots or sequence.window:
                 shared = min(shared, len(prompt) - 1) if prompt else shared

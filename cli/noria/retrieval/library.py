@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from collections import Counter
@@ -62,7 +63,7 @@ def _source(path: str) -> str:
 def _prune(folder: Path) -> None:
     for other in folder.iterdir():
         with suppress(OSError):
-            if other.is_dir() and other.stat().st_mtime < time.time() - UNUSED_SECONDS:
+            if re.fullmatch("[0-9a-f]{32}", other.name) and other.stat().st_mtime < time.time() - UNUSED_SECONDS:
                 shutil.rmtree(other)
 
 

@@ -42,9 +42,15 @@ def _read_rules(folder: str, name: str = ".gitignore") -> list[_Rules]:
     return [_Rules(os.path.join(folder, ""), GitIgnoreSpec(patterns))]
 
 
+def _opinion(spec: GitIgnoreSpec, name: str) -> bool | None:
+    """A pattern that matches a folder above has had its say there: `!config/` does not bring back all that is in it."""
+    result, parent = spec.check_file(name), os.path.dirname(name.rstrip("/"))
+    return None if parent and result.index == spec.check_file(parent + "/").index else result.include
+
+
 def _is_ignored(path: str, rules: Sequence[_Rules]) -> bool:
     """The deepest file with an opinion decides."""
-    opinions = (spec.check_file(path[len(folder) :]).include for folder, spec in reversed(rules))
+    opinions = (_opinion(spec, path[len(folder) :]) for folder, spec in reversed(rules))
     return next((opinion for opinion in opinions if opinion is not None), False)
 
 

@@ -39,7 +39,7 @@ class ChatTemplate:
         self._variables: dict[str, Any] = {"bos_token": "", "eos_token": "", "documents": None}
         self._variables |= {name: tokens[roles[role]] for role, name in _TOKEN_VARIABLES.items() if role in roles}
         self._variables |= variables or {}
-        self._told_of_folding = False
+        self._told: set[str] = set()  # shared with its variants
 
     @property
     def source(self) -> str:
@@ -90,9 +90,9 @@ class ChatTemplate:
                 raise
         folded = _fold_system(messages)
         self._check_all_shown(folded, variables)
-        if not self._told_of_folding:
+        if "folding" not in self._told:
             self._notify("the chat template has no place for the system message; it opens the user's message instead")
-            self._told_of_folding = True
+            self._told.add("folding")
         return folded
 
     def _check_all_shown(self, messages: list[Message], variables: dict[str, Any]) -> None:

@@ -162,8 +162,12 @@ class Commands:
         self._console.status(f"Saved {counted(len(self._dialogue.conversation.turns), 'turn')} to {path}")
 
     def load(self, name: str) -> None:
-        self._dialogue.load(path := self._file(name))
-        self._chat_file = path
+        path, before = self._file(name), self._dialogue.conversation
+        try:
+            self._dialogue.load(path)
+        finally:  # restoring its state may be interrupted, and /save must not then write it over the earlier chat
+            if self._dialogue.conversation is not before:
+                self._chat_file = path
         turns = self._dialogue.conversation.turns
         self._console.status(f"Loaded {counted(len(turns), 'turn')} from {path}")
         for message in turns[-1][-2:] if turns else ():

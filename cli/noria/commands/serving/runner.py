@@ -91,9 +91,10 @@ class Runner:
         try:
             fields = read_object(text)
             line.head |= {name: fields[name] for name in ECHOED_FIELDS if name in fields}
+            raw = fields.get("url") == "/v1/completions"
             if "url" in fields and isinstance(fields.get("body"), dict):  # a line for OpenAI's batch API
                 fields = fields["body"]
-            line.order = self._intake.take(read_ask(fields), lambda news: self._hear(line, *news), raw=False)
+            line.order = self._intake.take(read_ask(fields), lambda news: self._hear(line, *news), raw=raw)
         except NoriaError as problem:
             self._settle(line, {"error": str(problem)})
         else:
